@@ -175,6 +175,19 @@ func TestSetupPodman(t *testing.T) {
 	}
 }
 
+func TestSetupLetsPodmanRunWithoutCgroups(t *testing.T) {
+	t.Parallel()
+	host := harness.NewHost(t, "a100x8")
+	host.Set("runtime", harness.Need(t, "crun"))
+	podman := host.Podman(harness.PodmanOptions{})
+	setupIn(host, podman.Sandbox, "podman", "--as-nvidia").OK()
+	// "gpurun --engine podman" names the wrapper by its path.
+	for _, runtime := range []string{"gpurun", "nvidia", host.Program("gpurun-runtime")} {
+		podman.Do("run", "--rm", "--network=none", "--runtime="+runtime, "--cgroups=disabled", "--env=NVIDIA_VISIBLE_DEVICES=2,5", harness.Image, "probe").Shows(2, 5)
+	}
+	podman.Run("--runtime=crun", "--cgroups=disabled", harness.Image, "true").OK()
+}
+
 // containerdAfterSetup starts a containerd on a file that setup has edited. The
 // returned function undoes that, and checks the bytes.
 func containerdAfterSetup(t *testing.T, host *harness.Host, v2 bool, flag string) (*harness.Containerd, func()) {

@@ -68,7 +68,7 @@ func (m Machine) checkStaticPods(annotation string) error {
 
 func withdrawNRI(now, original, written table) table {
 	required := lookup[[]any](now, nriRequired...)
-	others := slices.DeleteFunc(slices.Clone(required), func(name any) bool { return name == runtimeName })
+	others := without(required, runtimeName)
 	if len(others) == len(required) {
 		return now
 	}

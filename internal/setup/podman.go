@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"reflect"
 	"slices"
 
 	"github.com/gpurun/gpurun/internal/program"
@@ -13,26 +14,22 @@ var podman = dialect{
 	programs:    []string{"podman"},
 	syntax:      tomlSyntax{},
 	defaultName: "runtime",
-	section:     podmanSection,
+	section:     func(table) key { return key{"engine"} },
 	program:     podmanProgram,
 	config:      podmanConfig,
 	layers:      podmanLayers,
 	register:    registerPodman,
-	withdraw: func(now, original, written table) table {
-		return restore(now, original, written, hooksDirKey)
-	},
+	withdraw:    withdrawPodman,
 }
 
-var hooksDirKey = key{"engine", "hooks_dir"}
-
-// podmanHooks are the hooks.d files. The first edits the spec; the second checks
-// what the runtime is about to start.
-var podmanHooks = []struct{ file, command, stage string }{
-	{"gpurun-precreate.json", "precreate", "precreate"},
-	{"gpurun-prestart.json", "prestart", "createRuntime"},
-}
-
-func podmanSection(table) key { return key{"engine"} }
+var (
+	podmanRuntimes = key{"engine", "runtimes"}
+	hooksDirKey    = key{"engine", "hooks_dir"}
+	// podman allows --cgroups=disabled only for the runtimes that this list names.
+	// Its sample file spells the key with a final s, which it does not read.
+	noCgroupKey      = key{"engine", "runtime_supports_nocgroup"}
+	noCgroupDefaults = []any{"crun", "krun"}
+)
 
 func podmanProgram(runtime any) string {
 	if paths, _ := runtime.([]any); len(paths) > 0 {
@@ -81,40 +78,62 @@ func podmanLayers(m Machine, config string) (_ layers, err error) {
 }
 
 func registerPodman(p *Plan, files layers, options Options) (table, error) {
-	want := with(files.edit.settings, key{"engine", "runtimes", runtimeName}, []any{p.machine.Wrapper()})
-	dirs := []any{filepath.Join(p.machine.Root, "usr/share/containers/oci/hooks.d")}
-	overrides := false
-	for _, file := range files.all {
-		listed := lookup[[]any](file.settings, hooksDirKey...)
-		if listed != nil {
-			dirs = listed
+	want := with(files.edit.settings, podmanRuntimes.with(runtimeName), []any{p.machine.Wrapper()})
+	// A list replaces podman's default and those of earlier files, so it repeats them.
+	extend := func(k key, list []any, items ...any) {
+		for _, file := range files.all {
+			if listed, ok := k.in(file.settings).([]any); ok {
+				list = listed
+			}
 		}
-		if overrides && (options.Hooks && listed != nil || options.Default && lookup[string](file.settings, "engine", "runtime") != "") {
-			p.note("podman reads %s later, and its runtime or hooks_dir wins: remove that line", file.path)
+		if missing := without(items, list...); len(missing) > 0 {
+			want = with(want, k, slices.Concat(list, missing))
+			p.noteOverrides(files, k)
 		}
-		overrides = overrides || file.path == p.Config
+	}
+
+	extend(noCgroupKey, noCgroupDefaults, wrapperNames(want, options.AsNvidia)...)
+	if options.Default {
+		p.noteOverrides(files, key{"engine", "runtime"})
 	}
 	if !options.Hooks {
 		return want, nil
 	}
-
-	for _, hook := range podmanHooks {
-		path := filepath.Join(hooksDir(p.Config), hook.file)
-		before, err := readFile(path)
-		if err != nil {
-			return nil, err
-		}
-		after, err := p.machine.hookFile(hook.command, hook.stage)
-		if err != nil {
-			return nil, err
-		}
-		p.change(path, before, after)
-	}
 	// Podman runs precreate hooks from /etc only if hooks_dir names the folder.
-	if dir := hooksDir(p.Config); !slices.Contains(dirs, any(dir)) {
-		want = with(want, hooksDirKey, slices.Concat(dirs, []any{dir}))
+	extend(hooksDirKey, []any{filepath.Join(p.machine.Root, "usr/share/containers/oci/hooks.d")}, hooksDir(p.Config))
+	return want, p.changeHooks(p.machine.hookFile)
+}
+
+// wrapperNames returns the names by which podman's lists know the wrapper. It has
+// the program's own when --runtime gives its path, as "gpurun run" does.
+func wrapperNames(settings table, asNvidia bool) []any {
+	if asNvidia || filepath.Base(podmanProgram(podmanRuntimes.with("nvidia").in(settings))) == wrapperProgram {
+		return []any{runtimeName, wrapperProgram, "nvidia"}
 	}
-	return want, nil
+	return []any{runtimeName, wrapperProgram}
+}
+
+func (p *Plan) noteOverrides(files layers, k key) {
+	own := slices.IndexFunc(files.all, func(file document) bool { return file.path == p.Config })
+	for _, file := range files.all[own+1:] {
+		if k.in(file.settings) != nil {
+			p.note("podman reads %s later, and its %s wins: remove that line", file.path, k[len(k)-1])
+		}
+	}
+}
+
+func withdrawPodman(now, original, written table) table {
+	now = restore(now, original, written, hooksDirKey, noCgroupKey)
+	// The list may have been edited since, or the record lost.
+	listed, before := lookup[[]any](now, noCgroupKey...), lookup[[]any](original, noCgroupKey...)
+	switch others := without(listed, without(wrapperNames(now, false), before...)...); {
+	case len(others) == len(listed):
+		return now
+	case before == nil && reflect.DeepEqual(others, noCgroupDefaults):
+		return with(now, noCgroupKey, nil)
+	default:
+		return with(now, noCgroupKey, others)
+	}
 }
 
 // hooksDir returns the hooks.d folder that belongs with a containers.conf or a drop-in.
@@ -126,25 +145,31 @@ func hooksDir(config string) string {
 	return filepath.Join(dir, "oci/hooks.d")
 }
 
-func (m Machine) hookFile(command, stage string) ([]byte, error) {
+// changeHooks plans the hooks.d files, which are removed if their text is nil.
+func (p *Plan) changeHooks(text func(command, stage string) []byte) error {
+	// The first edits the spec; the second checks what the runtime is about to start.
+	for _, hook := range []struct{ command, stage string }{{"precreate", "precreate"}, {"prestart", "createRuntime"}} {
+		path := hookPath(p.Config, hook.command)
+		before, err := readFile(path)
+		if err != nil {
+			return err
+		}
+		p.change(path, before, text(hook.command, hook.stage))
+	}
+	return nil
+}
+
+func hookPath(config, command string) string {
+	return filepath.Join(hooksDir(config), "gpurun-"+command+".json")
+}
+
+func (m Machine) hookFile(command, stage string) []byte {
 	env := append(program.Env(), m.HookVariables...)
-	text, err := json.MarshalIndent(table{
+	text, _ := json.MarshalIndent(table{ // it holds only text and a switch
 		"version": "1.0.0",
 		"hook":    table{"path": filepath.Join(m.BinDir, hookProgram), "args": []string{hookProgram, command}, "env": env},
 		"stages":  []string{stage},
 		"when":    table{"always": true}, // podman cannot match on the environment, where the request is
 	}, "", "  ")
-	return append(text, '\n'), err
-}
-
-func (p *Plan) removeHooks() error {
-	for _, hook := range podmanHooks {
-		path := filepath.Join(hooksDir(p.Config), hook.file)
-		text, err := readFile(path)
-		if err != nil {
-			return err
-		}
-		p.change(path, text, nil)
-	}
-	return nil
+	return append(text, '\n')
 }

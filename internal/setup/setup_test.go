@@ -354,6 +354,47 @@ func TestPodmanKeepsOtherHookFolders(t *testing.T) {
 	equal(t, lookup[[]any](file.settings, hooksDirKey...), []any{"/site", m.UserDir + "/containers/oci/hooks.d"})
 }
 
+func TestPodmanKeepsOtherRuntimesWithoutCgroups(t *testing.T) {
+	for name, c := range map[string]struct {
+		site string
+		kept []any
+	}{
+		"podman's default": {"", []any{"crun", "krun"}},
+		"the site's":       {"runtime_supports_nocgroup = ['youki']", []any{"youki"}},
+		"none":             {"runtime_supports_nocgroup = []", nil},
+		"appended":         {"runtime_supports_nocgroup = ['youki', {append = true}]", []any{"youki", table{"append": true}}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			m := newMachine(t)
+			config := m.Target(Podman).Config
+			listed := func() []any {
+				file, err := load(config, tomlSyntax{})
+				must(t, err)
+				return lookup[[]any](file.settings, noCgroupKey...)
+			}
+			put(t, m.Root+"/etc/containers/containers.conf", "[engine]\n"+c.site)
+			register(t, m, Podman, Options{})
+			equal(t, listed(), append(c.kept, "gpurun", "gpurun-runtime"))
+			register(t, m, Podman, Options{AsNvidia: true})
+			equal(t, listed(), append(c.kept, "gpurun", "gpurun-runtime", "nvidia"))
+
+			put(t, config, strings.Replace(get(t, config), "'nvidia']", "'nvidia', 'later']", 1))
+			undo(t, m, Podman)
+			equal(t, listed(), append(c.kept, "later"))
+		})
+	}
+}
+
+func TestPodmanNamesALaterFileThatWins(t *testing.T) {
+	m := newMachine(t)
+	put(t, m.Root+"/etc/containers/containers.conf.d/99-site.conf", "[engine]\nruntime = 'crun'\nhooks_dir = []\nruntime_supports_nocgroup = ['crun']\n")
+	equal(t, len(register(t, m, Podman, Options{}).Notes), 1)
+	notes := strings.Join(register(t, m, Podman, everything).Notes, "\n")
+	for _, setting := range []string{"runtime", "hooks_dir", "runtime_supports_nocgroup"} {
+		equal(t, strings.Contains(notes, "99-site.conf later, and its "+setting+" wins"), true)
+	}
+}
+
 func TestRootlessDockerHasItsOwnFile(t *testing.T) {
 	m := newMachine(t)
 	m.UserDir = m.Root + "/home/.config"

@@ -3,7 +3,6 @@ package setup
 import (
 	"maps"
 	"os/exec"
-	"path/filepath"
 	"slices"
 )
 
@@ -59,7 +58,7 @@ func (m Machine) registration(target Target) Registration {
 	r.Default = slices.Contains(r.Names, defaultName) || defaultName == "" && slices.Contains(r.Names, "runc")
 
 	if target.Engine == Podman {
-		hook, _ := load(filepath.Join(hooksDir(target.Config), podmanHooks[0].file), jsonSyntax{})
+		hook, _ := load(hookPath(target.Config, "precreate"), jsonSyntax{})
 		if program := lookup[string](hook.settings, "hook", "path"); program != "" {
 			r.Hooks = true
 			check(program)

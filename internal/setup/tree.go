@@ -63,6 +63,14 @@ func merge(base, over table) table {
 	return out
 }
 
+// without returns a copy of list that has none of the names.
+func without(list []any, names ...any) []any {
+	return slices.DeleteFunc(slices.Clone(list), func(item any) bool {
+		name, isName := item.(string) // a table in a list cannot be compared
+		return isName && slices.Contains(names, any(name))
+	})
+}
+
 // prune returns t without the empty tables that added has and original lacks.
 func prune(t, added, original table) table {
 	out := merge(nil, t)

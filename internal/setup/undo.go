@@ -99,7 +99,7 @@ func (m Machine) Undo(target Target) (*Plan, error) {
 	case Docker:
 		plan.unlinkGPUsHook()
 	case Podman:
-		err = plan.removeHooks()
+		err = plan.changeHooks(func(string, string) []byte { return nil })
 	}
 	return plan, err
 }
