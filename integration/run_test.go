@@ -2,8 +2,13 @@ package integration
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
@@ -410,6 +415,45 @@ func TestRunInterruptedBeforeTheStartLeavesNothing(t *testing.T) {
 		s := user.inTerminal("--gpus=1", harness.Image).await("dawdling").press("\x03").await("^C")
 		s.await("status 130.")
 		d.wantNoContainers()
+	}
+}
+
+func TestRunInterruptedDuringTheCreateLeavesNothing(t *testing.T) {
+	t.Parallel()
+	d := dockerDesk(t, "mixed", false)
+	// This socket leads to the test's dockerd, and holds back its answer to the
+	// create of docker's client, whose paths start with a version.
+	created, answer := make(chan struct{}), make(chan struct{})
+	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: "docker"})
+	proxy.Transport = &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) {
+		return net.Dial("unix", filepath.Join(d.Dir, "docker.sock"))
+	}}
+	proxy.ModifyResponse = func(r *http.Response) error {
+		if isCreate, _ := filepath.Match("/v*/containers/create", r.Request.URL.Path); isCreate {
+			close(created)
+			<-answer
+		}
+		return nil
+	}
+	listener, err := net.Listen("unix", filepath.Join(d.Dir, "slow.sock"))
+	harness.Must(t, err)
+	defer listener.Close()
+	go http.Serve(listener, proxy) //nolint:errcheck // it ends when the listener closes
+
+	user, idFile := d, filepath.Join(d.Dir, "id")
+	user.prefix = append([]string{"env", "DOCKER_HOST=unix://" + listener.Addr().String()}, d.prefix...)
+	s := user.inTerminal("--gpus=1", "--rm", "--cidfile", idFile, harness.Image)
+	select {
+	case <-created:
+	case <-time.After(2 * time.Minute):
+		t.Fatal("docker's client made no container")
+	}
+	s.press("\x03").await("^C")
+	time.AfterFunc(time.Second, func() { close(answer) }) // the client ends meanwhile
+	s.await("status 130.")
+	d.wantNoContainers()
+	if _, err := os.Stat(idFile); err == nil {
+		t.Error("--cidfile is left, and would stop the next run")
 	}
 }
 

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -48,7 +47,6 @@ func (l *launch) runWithFlags(ctx context.Context) error {
 	}
 	return l.Engine.RunPrepared(ctx, l.Command, l.Streams, func(id string) error {
 		if err := l.fillLayer(ctx, id, layer); err != nil {
-			os.Remove(l.Command.Value("cidfile"))
 			return err
 		}
 		granted := journal.Decision{Container: id}
