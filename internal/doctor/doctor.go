@@ -12,6 +12,7 @@ import (
 	"github.com/gpurun/gpurun/internal/config"
 	"github.com/gpurun/gpurun/internal/host"
 	"github.com/gpurun/gpurun/policy"
+	"github.com/gpurun/gpurun/spec"
 )
 
 // A Status says how bad a finding is.
@@ -46,7 +47,7 @@ type Report struct {
 type exam struct {
 	host.Machine
 	host  policy.Host
-	nodes []string // the host's paths of the device nodes
+	nodes []spec.Device
 
 	check    string
 	findings []Finding
@@ -116,6 +117,11 @@ func (e *exam) path(name string) string { return filepath.Join(e.Config.HostRoot
 func (e *exam) read(name string) string {
 	text, _ := os.ReadFile(e.path(name))
 	return strings.TrimSpace(string(text))
+}
+
+// has looks for a file among the host's, and among those of a driver container.
+func (e *exam) has(name string) bool {
+	return exists(e.path(name)) || exists(filepath.Join(e.Config.DriverRoot, name))
 }
 
 func exists(path string) bool {

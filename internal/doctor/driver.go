@@ -101,8 +101,8 @@ func (e *exam) checkFabric() {
 		}
 	}
 	// Before Hopper, NVML knows nothing of the fabric.
-	managed := slices.ContainsFunc([]string{e.Config.HostRoot, e.Config.DriverRoot}, func(root string) bool {
-		return exists(filepath.Join(root, "run/nvidia-fabricmanager")) || exists(filepath.Join(root, "var/run/nvidia-fabricmanager"))
+	managed := slices.ContainsFunc(driver.Sockets, func(socket driver.Socket) bool {
+		return slices.ContainsFunc(socket.Dirs, func(dir string) bool { return strings.HasSuffix(dir, "fabricmanager") && e.has(dir) })
 	})
 	switch {
 	case len(reasons) > 0:

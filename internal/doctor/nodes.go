@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"os/user"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -28,19 +27,16 @@ func (e *exam) checkNodes() {
 	}
 	grant.Open = slices.DeleteFunc(grant.Open, func(d policy.Device) bool { return d.GPU.Minor < 0 })
 	grant.Devices = grant.Open
-	if !exists(e.path("dev/nvidia-uvm")) && !exists(filepath.Join(e.Config.DriverRoot, "dev/nvidia-uvm")) {
+	if !e.has("dev/nvidia-uvm") {
 		// Loading it now would hide what goes wrong after each boot.
 		grant.Capabilities = policy.Utility
 		e.explainMissingUVM()
 	}
-	found, err := devices.For(e.Config, grant)
-	if err != nil {
+	var err error
+	if e.nodes, err = devices.For(e.Config, grant); err != nil {
 		e.fail(err, "run nvidia-smi as root")
 	}
-	for _, device := range found {
-		e.nodes = append(e.nodes, device.HostPath)
-	}
-	e.pass("%d device nodes, all of the loaded module", len(found))
+	e.pass("%d device nodes, all of the loaded module", len(e.nodes))
 }
 
 func (e *exam) explainMissingUVM() {
@@ -60,8 +56,9 @@ func (e *exam) explainMissingUVM() {
 func (e *exam) checkPermissions() {
 	var denied, grouped, outside []string
 	var group string
-	for _, path := range e.nodes {
+	for _, node := range e.nodes {
 		var st unix.Stat_t
+		path := node.HostPath
 		// MIG's capability nodes are only ever read.
 		if strings.Contains(path, "/nvidia-caps/") || unix.Stat(path, &st) != nil {
 			continue
@@ -111,13 +108,10 @@ func groupOf(st unix.Stat_t) string {
 
 func (e *exam) checkCharLinks() {
 	var missing []string
-	for _, path := range e.nodes {
-		var node, linked unix.Stat_t
-		if unix.Stat(path, &node) != nil {
-			continue
-		}
-		link := e.path(fmt.Sprintf("dev/char/%d:%d", unix.Major(node.Rdev), unix.Minor(node.Rdev)))
-		if unix.Stat(link, &linked) != nil || linked.Rdev != node.Rdev {
+	for _, node := range e.nodes {
+		var linked unix.Stat_t
+		link := e.path(fmt.Sprintf("dev/char/%d:%d", node.Major, node.Minor))
+		if unix.Stat(link, &linked) != nil || linked.Rdev != unix.Mkdev(uint32(node.Major), uint32(node.Minor)) {
 			missing = append(missing, link)
 		}
 	}
