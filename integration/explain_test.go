@@ -101,6 +101,23 @@ func TestExplainABundleThatHasRun(t *testing.T) {
 	}
 }
 
+func TestExplainKnowsWhichFlagsNeedTheWrapper(t *testing.T) {
+	bothWays(t, "mixed", func(t *testing.T, d desk, registered bool) {
+		explain := func(args ...string) harness.Result {
+			return d.Exec(append([]string{d.host.Program("gpurun"), "explain", "--json"}, args...)...)
+		}
+		granted := cases.Decision{Open: []int{0}, CUDA: []int{0}}
+		want := cases.Decision{Outcome: cases.Refused, Words: []string{"--restart always", "gpurun setup"}}
+		if registered {
+			want = granted
+		}
+		wantExplained(t, explain("--gpus=1", "--restart=always", harness.Image), want)
+		wantExplained(t, explain("--gpus=1", "--restart=always"), want)
+		wantExplained(t, explain("--gpus=1", "--restart=no", harness.Image), granted)
+		wantExplained(t, explain("--restart=always", harness.Image), cases.Decision{Outcome: cases.NoDriver})
+	})
+}
+
 func TestExplainImagesAndContainers(t *testing.T) {
 	bothWays(t, "mixed", func(t *testing.T, d desk, _ bool) {
 		explain := func(args ...string) harness.Result {

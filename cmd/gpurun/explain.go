@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
 	"io"
 	"path/filepath"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/urfave/cli/v2"
 
-	"github.com/gpurun/gpurun/internal/config"
 	"github.com/gpurun/gpurun/internal/engine"
 	"github.com/gpurun/gpurun/internal/explain"
 	"github.com/gpurun/gpurun/internal/host"
@@ -36,54 +34,42 @@ Examples:
 			&cli.StringFlag{Name: "host", Usage: "decide for the host that \"gpurun list --json\" saved in `FILE`; several give a table", TakesFile: true},
 		},
 		SkipFlagParsing: true,
-		Action: func(c *cli.Context) error {
-			switch refused, err := explainTo(c); {
-			case err != nil:
-				return exitError{status: statusUsage, cause: err}
-			case refused:
-				return exitError{status: 1}
-			}
-			return nil
-		},
+		Action:          verdict(explainTo),
 	}
 }
 
-func explainTo(c *cli.Context) (refused bool, err error) {
+func explainTo(c *cli.Context) (granted bool, err error) {
 	command, err := readExplainLine(c)
 	if err != nil {
 		return false, err
 	}
 	if command.Is("help") {
-		return false, cli.ShowSubcommandHelp(c)
+		return true, cli.ShowSubcommandHelp(c)
 	}
-	names := command.Values("host")
-	hosts := make([]policy.Host, len(names))
-	for i, name := range names {
-		if hosts[i], err = readSavedHost(name); err != nil {
-			return false, fmt.Errorf("--host %s: %w", policy.Plain(name), err)
-		}
-	}
-	settings, settingsErr := config.Load()
-	target, err := explain.Find(c.Context, command, settings)
+	target, err := explain.Find(c.Context, command)
 	if err != nil {
 		return false, err
 	}
-	var reports []explain.Report
-	for i, name := range names {
-		reports = append(reports, target.Subject().Saved(name, hosts[i]))
-	}
-	if len(names) == 0 {
-		report, err := target.Here(settings, settingsErr)
-		reports = append(reports, report)
-		if err := cmp.Or(err, target.Close()); err != nil {
+	if !command.Has("host") {
+		report, err := target.Here()
+		if err != nil {
 			return false, err
 		}
+		return report.Outcome != explain.Refused, show(c.App.Writer, report, command.Is("json"))
 	}
-	refused = slices.ContainsFunc(reports, func(r explain.Report) bool { return r.Outcome == explain.Refused })
+	var reports []explain.Report
+	for _, name := range command.Values("host") {
+		saved, err := readSavedHost(name)
+		if err != nil {
+			return false, fmt.Errorf("--host %s: %w", policy.Plain(name), err)
+		}
+		reports = append(reports, target.Saved(name, saved))
+	}
+	granted = !slices.ContainsFunc(reports, func(r explain.Report) bool { return r.Outcome == explain.Refused })
 	if len(reports) > 1 {
-		return refused, show(c.App.Writer, explain.FleetOf(reports), command.Is("json"))
+		return granted, show(c.App.Writer, explain.FleetOf(reports), command.Is("json"))
 	}
-	return refused, show(c.App.Writer, reports[0], command.Is("json"))
+	return granted, show(c.App.Writer, reports[0], command.Is("json"))
 }
 
 func show[T interface{ Print(io.Writer) error }](w io.Writer, report T, asJSON bool) error {

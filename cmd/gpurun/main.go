@@ -86,7 +86,18 @@ func (e exitError) Error() string {
 	return e.cause.Error()
 }
 
-func (e exitError) Unwrap() error { return e.cause }
+// verdict makes an action that exits with 0 for yes, 1 for no, and 2 if it cannot tell.
+func verdict(judge func(*cli.Context) (bool, error)) cli.ActionFunc {
+	return func(c *cli.Context) error {
+		switch yes, err := judge(c); {
+		case err != nil:
+			return exitError{status: statusUsage, cause: err}
+		case !yes:
+			return exitError{status: 1}
+		}
+		return nil
+	}
+}
 
 func jsonFlag() cli.Flag {
 	return &cli.BoolFlag{Name: "json", Usage: "print JSON instead of text"}

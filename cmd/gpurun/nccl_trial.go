@@ -43,15 +43,7 @@ Examples:
 		},
 		SkipFlagParsing: true,
 		HideHelpCommand: true,
-		Action: func(c *cli.Context) error {
-			switch healthy, err := ncclTest(c); {
-			case err != nil && !errors.Is(err, trial.ErrRankFailed):
-				return exitError{status: statusUsage, cause: err}
-			case !healthy:
-				return exitError{status: 1}
-			}
-			return nil
-		},
+		Action:          verdict(ncclTest),
 	}
 }
 
@@ -71,7 +63,10 @@ func ncclTest(c *cli.Context) (healthy bool, err error) {
 	defer stop()
 	if command.Has("phase") {
 		err := t.Rank(ctx, trial.Phase(command.Value("phase")))
-		return err == nil, err
+		if errors.Is(err, trial.ErrRankFailed) {
+			return false, nil
+		}
+		return true, err
 	}
 	report, err := t.Run(ctx)
 	if err != nil {

@@ -111,10 +111,9 @@ func engineNamedIn(words []string) string {
 
 // isLocalImage reports whether an engine answers and has the image.
 func isLocalImage(name string) bool {
-	e, err := engine.Find("")
-	if err != nil || e.Connect(context.Background()) != nil {
-		return false
+	e, err := engine.Open(context.Background(), "")
+	if err == nil {
+		_, err = e.Image(context.Background(), name)
 	}
-	_, err = e.Image(context.Background(), name)
 	return err == nil
 }

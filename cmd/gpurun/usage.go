@@ -52,9 +52,7 @@ func flagNames(flags []cli.Flag) (names []string) {
 // reportUsage makes a mistake in any command one line, with the nearest right word.
 func reportUsage(commands []*cli.Command) {
 	for _, command := range commands {
-		if command.OnUsageError == nil {
-			command.OnUsageError = flagMistake
-		}
+		command.OnUsageError = flagMistake
 		if command.Action == nil {
 			command.Action = commandMistake
 		}

@@ -84,10 +84,8 @@ func (c Command) capabilities() *specs.LinuxCapabilities {
 
 func (c Command) rlimits() (limits []specs.POSIXRlimit) {
 	for _, text := range c.Values("ulimit") {
-		name, values, _ := strings.Cut(text, "=")
-		soft, hard, _ := strings.Cut(values, ":")
-		if soft, hard := number(soft), number(cmp.Or(hard, soft)); soft != nil && hard != nil {
-			limits = append(limits, specs.POSIXRlimit{Type: "RLIMIT_" + strings.ToUpper(name), Soft: uint64(*soft), Hard: uint64(*hard)})
+		if limit, err := units.ParseUlimit(strings.ToLower(text)); err == nil {
+			limits = append(limits, specs.POSIXRlimit{Type: "RLIMIT_" + strings.ToUpper(limit.Name), Soft: uint64(limit.Soft), Hard: uint64(limit.Hard)})
 		}
 	}
 	return limits

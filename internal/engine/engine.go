@@ -65,6 +65,18 @@ func Find(name string) (*Engine, error) {
 	return nil, fmt.Errorf("found no %s on PATH; install it, or add its folder to PATH", strings.Join(names, " or "))
 }
 
+// Open is Find and Connect.
+func Open(ctx context.Context, name string) (*Engine, error) {
+	e, err := Find(name)
+	if err != nil {
+		return nil, err
+	}
+	if err := e.Connect(ctx); err != nil {
+		return nil, err
+	}
+	return e, nil
+}
+
 // standsForPodman spots a link named docker, and podman-docker's script.
 func standsForPodman(path string) bool {
 	const longestScript = 1024

@@ -73,7 +73,7 @@ func TestParseGPUs(t *testing.T) {
 		"2":                     {Want: pick.Want{Count: 2}},
 		"driver=nvidia,count=2": {Want: pick.Want{Count: 2}},
 		"idle":                  {Want: pick.Want{Idle: true, Count: 1}},
-		"idle:2":                {Want: pick.Want{Idle: true, Count: 2}},
+		"IDLE:2":                {Want: pick.Want{Idle: true, Count: 2}},
 		"capabilities=utility":  {Want: pick.Want{Count: 1}, Capabilities: []string{"utility"}},
 
 		`all,"capabilities=gpu,compute,utility"`:  {Want: pick.Want{Names: []string{"all"}}, Capabilities: []string{"compute", "utility"}},
@@ -86,7 +86,7 @@ func TestParseGPUs(t *testing.T) {
 		}
 	}
 	for text, want := range map[string]string{
-		"": "give one of", "device=": "needs a value", "2,device=1": "give one of", "idel": `"idle"`, "idle:0": "count", "-2": "count",
+		"": "give one of", "device=": "needs a value", "2,device=1": "give one of", "idel": `"idle"`, "idle:0": "count", "idle:": "count", "idle:two": "count", "-2": "count",
 		"99999999999": "count", "driver=amd": "only driver=nvidia", "devices=1": `"device"`, "count=GPU-65": "count", "idle:99999999999": "count",
 	} {
 		if got, err := parseGPUs(text); err == nil || !strings.Contains(err.Error(), want) {

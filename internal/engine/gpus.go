@@ -92,25 +92,28 @@ func (g *GPUs) read(fields map[string][]string) error {
 	return nil
 }
 
-func (g *GPUs) readCount(word string) (err error) {
-	if g.Want, err = pick.ParseIdle(word); err != nil {
-		return err
+// readCount reads a word that stands alone, where a number is a count.
+func (g *GPUs) readCount(word string) error {
+	number := word
+	if kind, after, counted := strings.Cut(word, ":"); strings.EqualFold(kind, "idle") {
+		if g.Idle, number = true, after; !counted {
+			number = "1"
+		}
 	}
-	count, err := strconv.Atoi(word)
-	if g.Idle {
-		count, err = g.Count, nil
-	}
+	count, err := strconv.Atoi(number)
 	_, nameErr := policy.ParseDeviceName(word)
 	switch words := []string{"all", "none", "void", "idle"}; {
+	case count > 0 && count <= mostGPUs:
+		g.Count = count
+	case g.Idle:
+		return fmt.Errorf("idle needs a count from 1 to %d, as in idle:2", mostGPUs)
 	case word == "-1":
 		g.Names = []string{"all"}
 	case err == nil && count == 0:
 		g.Names = []string{"void"}
-	case err == nil && count > 0 && count <= mostGPUs:
-		g.Count = count
 	case err == nil:
 		return fmt.Errorf("the count must be from 0 to %d", mostGPUs)
-	case nameErr == nil || slices.Contains(words, strings.TrimPrefix(strings.ToLower(word), "nvidia.com/gpu=")):
+	case nameErr == nil || slices.Contains(words, policy.WithoutCDIKind(word)):
 		g.Names = []string{word}
 	default:
 		return fmt.Errorf("that is neither a count nor a GPU's name; %s", suggest.Hint(word, words))

@@ -3,26 +3,15 @@ package explain
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
-	"strings"
 
-	"github.com/gpurun/gpurun/internal/config"
 	"github.com/gpurun/gpurun/internal/journal"
 	"github.com/gpurun/gpurun/internal/launch"
 	"github.com/gpurun/gpurun/internal/pick"
 	"github.com/gpurun/gpurun/internal/plan"
 	"github.com/gpurun/gpurun/policy"
 )
-
-// A Subject is the container to be judged.
-type Subject struct {
-	Request   policy.Request
-	Container plan.Container
-	// Given is the environment before --gpus had its say.
-	Given    policy.Env
-	Want     pick.Want
-	Warnings []string
-}
 
 // An Outcome is what would become of a container.
 type Outcome string
@@ -83,33 +72,59 @@ type Mount struct {
 	Destination string `json:"destination"`
 }
 
-func (s Subject) report() Report {
+func (t *Target) newReport() Report {
 	return Report{
 		Outcome: Untouched, GPUs: []GPU{}, Requirements: []policy.Check{}, Variables: []journal.Rewrite{},
-		Warnings: append([]string{}, s.Warnings...), NotChecked: []string{},
+		Warnings: append([]string{}, t.Warnings...), NotChecked: []string{},
 	}
 }
 
-// Refusal reports a failure that came before any decision.
-func (s Subject) Refusal(err error) Report {
-	r := s.report()
+func (t *Target) refuse(err error) Report {
+	r := t.newReport()
 	r.Outcome, r.Refusal = Refused, policy.AsRefusal(err)
-	launch.NoteCount(r.Refusal, s.Want)
+	launch.NoteCount(r.Refusal, t.Want)
 	return r
 }
 
-// Live judges the subject on this host.
-func (s Subject) Live(settings config.Config) Report {
-	if s.Request.Void() {
-		return s.report()
+// Here judges the target on this host. Call it once.
+func (t *Target) Here() (Report, error) {
+	if t.request().Void() {
+		return t.newReport(), t.close()
 	}
-	d, err := plan.Decide(settings, s.Request)
+	if t.engine != nil && t.engine.Remote {
+		return Report{}, fmt.Errorf(`%s runs containers on another machine; save "gpurun list --json" there, and give the file to --host`, t.engine.Name)
+	}
+	if err := t.settle(); err != nil {
+		return t.refuse(err), t.close()
+	}
+	return t.live(), t.close()
+}
+
+// settle takes the steps that "gpurun run" takes before it asks the rules.
+func (t *Target) settle() error {
+	if t.settingsErr != nil {
+		return t.settingsErr
+	}
+	if !t.settled {
+		release, err := t.Pick(t.settings)
+		if release(); err != nil {
+			return err
+		}
+	}
+	if t.engine == nil {
+		return nil
+	}
+	return launch.CheckEngine(t.engine, t.Command)
+}
+
+func (t *Target) live() Report {
+	d, err := plan.Decide(t.settings, t.request())
 	var p plan.Plan
 	if err == nil && !d.Grant.Void {
-		p, err = d.Plan(s.Container)
+		p, err = d.Plan(t.container())
 		d.Grant.Env, d.Grant.Warnings = p.Spec.Env, p.Warnings
 	}
-	r := s.describe(d.Host, settings.Limits, d.Grant, err)
+	r := t.describe(t.request(), d.Host, t.settings.Limits, d.Grant, err)
 	if r.Delivered == nil {
 		return r
 	}
@@ -123,7 +138,7 @@ func (s Subject) Live(settings config.Config) Report {
 		r.Delivered.Files = append(r.Delivered.Files, file.Path)
 	}
 	r.Delivered.Compat, r.NotChecked = p.Image.Compat, append(r.NotChecked, p.NotChecked...)
-	if s.Container.ImageUnknown {
+	if t.root == nil {
 		r.NotChecked = append(r.NotChecked, "the image's files, which can change LD_LIBRARY_PATH and bring a compat driver")
 		return r
 	}
@@ -133,34 +148,23 @@ func (s Subject) Live(settings config.Config) Report {
 	return r
 }
 
-// Saved judges the subject on a saved host, to which this one's settings do not apply.
-func (s Subject) Saved(name string, host policy.Host) (r Report) {
-	if r = s.report(); !s.Request.Void() {
-		if s.Want.Idle {
-			s.Request = s.firstThatFit(host)
+// Saved judges the target on a saved host, to which this one's settings do not apply.
+func (t *Target) Saved(name string, host policy.Host) Report {
+	r := t.newReport()
+	if req := t.request(); !req.Void() {
+		var unfree error
+		if t.Want.Idle {
+			var devices []policy.Device
+			if devices, unfree = pick.Unused(host, t.Want.Count, req); unfree == nil {
+				req = withEnv(req, policy.VisibleDevices+"="+policy.UUIDs(devices))
+			}
 		}
-		grant, err := policy.Decide(s.Request, host, policy.Limits{})
-		r = s.describe(host, policy.Limits{}, grant, err)
+		grant, err := policy.Decide(req, host, policy.Limits{})
+		r = t.describe(req, host, policy.Limits{}, grant, cmp.Or(unfree, err))
 		r.NotChecked = append(r.NotChecked, "that host's settings, files and load, and the image's files")
 	}
 	r.Host, r.Driver, r.CUDA = name, host.Driver, host.CUDA
 	return r
-}
-
-// firstThatFit stands in for idle GPUs on a host whose load is not known.
-func (s Subject) firstThatFit(host policy.Host) policy.Request {
-	var fit, unfit []string
-	for _, device := range host.Devices() {
-		if _, err := policy.Decide(withEnv(s.Request, policy.VisibleDevices+"="+device.Index(), policy.CUDAMask+"=all"), host, policy.Limits{}); err == nil {
-			fit = append(fit, device.Index())
-		} else {
-			unfit = append(unfit, device.Index())
-		}
-	}
-	if ranked := append(fit, unfit...); len(ranked) >= s.Want.Count {
-		return withEnv(s.Request, policy.VisibleDevices+"="+strings.Join(ranked[:s.Want.Count], ","))
-	}
-	return s.Request
 }
 
 func withEnv(req policy.Request, entries ...string) policy.Request {
@@ -168,11 +172,11 @@ func withEnv(req policy.Request, entries ...string) policy.Request {
 	return req
 }
 
-func (s Subject) describe(host policy.Host, limits policy.Limits, grant policy.Grant, err error) Report {
-	r := s.report()
+func (t *Target) describe(req policy.Request, host policy.Host, limits policy.Limits, grant policy.Grant, err error) Report {
+	r := t.newReport()
 	if err != nil {
-		r = s.Refusal(err)
-		r.Requirements = append(r.Requirements, s.checksDespiteRefusal(host, limits)...)
+		r = t.refuse(err)
+		r.Requirements = append(r.Requirements, checksDespiteRefusal(req, host, limits)...)
 	}
 	r.Driver, r.CUDA, r.Warnings = host.Driver, host.CUDA, append(r.Warnings, grant.Warnings...)
 	if err != nil || grant.Void {
@@ -195,7 +199,7 @@ func (s Subject) describe(host policy.Host, limits policy.Limits, grant policy.G
 	}
 	for _, setting := range grant.Env {
 		variable := journal.Rewrite{Setting: setting}
-		if before, wasSet := s.Given.Lookup(setting.Name); wasSet {
+		if before, wasSet := t.Given.Lookup(setting.Name); wasSet {
 			variable.Before = &before
 		}
 		r.Variables = append(r.Variables, variable)
@@ -208,12 +212,12 @@ func (s Subject) describe(host policy.Host, limits policy.Limits, grant policy.G
 
 // checksDespiteRefusal asks again with every requirement waived, since a refusal
 // stops at the first that fails.
-func (s Subject) checksDespiteRefusal(host policy.Host, limits policy.Limits) []policy.Check {
+func checksDespiteRefusal(req policy.Request, host policy.Host, limits policy.Limits) []policy.Check {
 	if host.Driver == "" {
 		return nil
 	}
 	limits.NoWaivers = false
-	grant, _ := policy.Decide(withEnv(s.Request, policy.DisableRequire+"=1", policy.CUDAMask+"=all", policy.CUDAOrder+"=PCI_BUS_ID"), host, limits)
+	grant, _ := policy.Decide(withEnv(req, policy.DisableRequire+"=1", policy.CUDAMask+"=all", policy.CUDAOrder+"=PCI_BUS_ID"), host, limits)
 	for i, check := range grant.Checks {
 		if check.Outcome == policy.Waived {
 			grant.Checks[i].Outcome = unmet

@@ -24,35 +24,39 @@ import (
 
 // A Target is the image, container or bundle that a command names, under its flags.
 type Target struct {
-	request launch.Request
-	// root is nil if its files cannot be read.
-	root   plan.Root
+	launch.Request
+	settings config.Config
+	// settingsErr refuses only a container that asks this host for GPUs.
+	settingsErr error
+	// engine, bundle and root are nil where it has none, or its files cannot be read.
+	engine *engine.Engine
 	bundle *spec.Spec
+	root   plan.Root
+	// close says whether its files could be read.
+	close func() error
 	// settled means that its GPUs were chosen when it was made.
 	settled bool
-	// remote names the engine, if its containers run on another machine.
-	remote string
-	// Close says whether its files could be read.
-	Close func() error
 }
 
 // Find looks for a bundle, then a container, then an image. It pulls nothing.
-func Find(ctx context.Context, c engine.Command, settings config.Config) (*Target, error) {
-	t := &Target{Close: func() error { return nil }}
+func Find(ctx context.Context, c engine.Command) (t *Target, err error) {
+	t = &Target{close: func() error { return nil }}
+	t.settings, t.settingsErr = config.Load()
 	var image engine.Image
-	var err error
 	switch path := specPath(c.Image); {
+	case c.Image == "" && c.Has("restart"): // which only some engines allow
+		t.engine, _ = engine.Open(ctx, c.Value("engine")) // flags alone need none
 	case c.Image == "":
 	case path != "":
 		t.settled = !c.Has("gpus")
-		image, err = t.openBundle(path, settings)
+		image, err = t.openBundle(path)
 	default:
 		image, err = t.askEngine(ctx, &c)
 	}
 	if err := cmp.Or(err, c.ReadEnvFiles()); err != nil {
 		return nil, err
 	}
-	t.request, err = launch.NewRequest(c, image)
+	t.Request, err = launch.NewRequest(c, image)
 	return t, err
 }
 
@@ -69,33 +73,28 @@ func specPath(name string) string {
 	return ""
 }
 
-func (t *Target) openBundle(path string, settings config.Config) (image engine.Image, err error) {
+func (t *Target) openBundle(path string) (image engine.Image, err error) {
 	if t.bundle, err = spec.Load(path, userns.RunningInUserNS()); err != nil {
 		if refusal, ok := errors.AsType[*policy.Refusal](err); ok {
 			err = errors.New(refusal.Reason + "; " + refusal.Fix)
 		}
 		return image, err
 	}
-	t.bundle.Undo(settings.StageDir())
+	t.bundle.Undo(t.settings.StageDir())
 	image.Config.Env = t.bundle.Env()
 	if root, err := rootfs.Open(t.bundle.Rootfs(filepath.Dir(path))); err == nil {
-		t.root, t.Close = root, func() error { root.Close(); return nil }
+		t.root, t.close = root, func() error { root.Close(); return nil }
 	}
 	return image, nil
 }
 
 // askEngine also puts a container's own flags before the command's.
 func (t *Target) askEngine(ctx context.Context, c *engine.Command) (engine.Image, error) {
-	e, err := engine.Find(c.Value("engine"))
-	if err == nil {
-		err = e.Connect(ctx)
-	}
+	e, err := engine.Open(ctx, c.Value("engine"))
 	if err != nil {
 		return engine.Image{}, err
 	}
-	if e.Remote {
-		t.remote = e.Name
-	}
+	t.engine = e
 	container, err := e.Container(ctx, c.Image)
 	if errors.Is(err, engine.ErrNotFound) {
 		image, err := e.Image(ctx, c.Image)
@@ -107,9 +106,26 @@ func (t *Target) askEngine(ctx context.Context, c *engine.Command) (engine.Image
 	t.settled, c.Flags = !c.Has("gpus"), slices.Concat(container.Command.Flags, c.Flags)
 	if err == nil && e.API != nil {
 		files := e.API.ContainerFiles(ctx, container.ID, c.Is("read-only"))
-		t.root, t.Close = files, files.Close
+		t.root, t.close = files, files.Close
 	}
 	return container.Image, err
+}
+
+// request gives a bundle's own spec the variables that the flags leave it with.
+func (t *Target) request() policy.Request {
+	req := cmp.Or(t.bundle, t.Spec).Request()
+	req.Env = t.Spec.Env()
+	return req
+}
+
+func (t *Target) container() plan.Container {
+	root := cmp.Or[plan.Root](t.root, unread{plan.Unseen(nil, nil).Files, t.Command.Is("read-only")})
+	container := t.Container(root)
+	if t.bundle != nil {
+		container = plan.ContainerOf(t.bundle, root)
+	}
+	container.Env, container.ImageUnknown = t.Spec.Env(), t.root == nil
+	return container
 }
 
 // unread stands for an image's files, which an engine shows only through a container.
@@ -119,35 +135,3 @@ type unread struct {
 }
 
 func (u unread) Writable() bool { return !u.readOnly }
-
-// Subject returns what is to be judged.
-func (t *Target) Subject() Subject {
-	r, root := t.request, t.root
-	if root == nil {
-		root = unread{plan.Unseen(nil, nil).Files, r.Command.Is("read-only")}
-	}
-	s := Subject{Request: r.Spec.Request(), Container: r.Container(root), Given: r.Given, Want: r.Want, Warnings: r.Warnings}
-	if env := s.Request.Env; t.bundle != nil {
-		s.Request, s.Container = t.bundle.Request(), plan.ContainerOf(t.bundle, root)
-		s.Request.Env, s.Container.Env = env, env
-	}
-	s.Container.ImageUnknown = t.root == nil
-	return s
-}
-
-// Here judges the target on this host, whose settings may have failed to load.
-func (t *Target) Here(settings config.Config, settingsErr error) (Report, error) {
-	switch s := t.Subject(); {
-	case s.Request.Void():
-	case t.remote != "":
-		return Report{}, fmt.Errorf(`%s runs containers on another machine; save "gpurun list --json" there, and give the file to --host`, t.remote)
-	case settingsErr != nil:
-		return s.Refusal(settingsErr), nil
-	case !t.settled:
-		release, err := t.request.Pick(settings)
-		if release(); err != nil {
-			return s.Refusal(err), nil
-		}
-	}
-	return t.Subject().Live(settings), nil
-}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/gpurun/gpurun/internal/engine"
@@ -20,7 +19,7 @@ func (l *launch) runWithFlags(ctx context.Context) error {
 	if l.Spec.Request().Void() {
 		return l.runAsIs(ctx)
 	}
-	if err := l.checkPossible(); err != nil {
+	if err := CheckEngine(l.Engine, l.Command); err != nil {
 		return err
 	}
 	decision, err := plan.Decide(l.settings, l.Spec.Request())
@@ -41,7 +40,7 @@ func (l *launch) runWithFlags(ctx context.Context) error {
 		return err
 	}
 	settings := l.addPlan(p)
-	l.warn(slices.Concat(l.Warnings, p.Warnings)...)
+	l.warn(p.Warnings...)
 	if l.DryRun {
 		return l.printSteps(layer)
 	}
@@ -56,21 +55,23 @@ func (l *launch) runWithFlags(ctx context.Context) error {
 	})
 }
 
-func (l *launch) checkPossible() error {
-	var refusal *policy.Refusal
-	switch restart := l.Command.Value("restart"); {
-	case l.Engine.API == nil:
-		return policy.Refuse(policy.CauseSetup, "--runtime %s keeps gpurun out of the container", policy.Plain(l.Command.Value("runtime"))).
+// CheckEngine refuses a GPU container whose flags need the wrapper, if the engine
+// would run it without.
+func CheckEngine(e *engine.Engine, c engine.Command) error {
+	const fix = `run "sudo gpurun setup docker" once, or leave the flag out`
+	c, wrapped := e.ChooseRuntime(c)
+	switch restart := c.Value("restart"); {
+	case wrapped:
+	case e.API == nil:
+		return policy.Refuse(policy.CauseSetup, "--runtime %s keeps gpurun out of the container", policy.Plain(c.Value("runtime"))).
 			WithFix("leave it out, and set runtime in gpurun's settings instead")
 	case restart != "" && restart != "no":
-		refusal = policy.Refuse(policy.CauseSetup, "--restart %s needs gpurun as docker's runtime", policy.Plain(restart)).
-			WithDetail("without it docker would reuse today's devices and driver after a reboot or an upgrade")
-	case l.Command.Opaque() != "":
-		refusal = policy.Refuse(policy.CauseSetup, "%s needs gpurun as docker's runtime", policy.Plain(l.Command.Opaque()))
-	default:
-		return nil
+		return policy.Refuse(policy.CauseSetup, "--restart %s needs gpurun as docker's runtime", policy.Plain(restart)).
+			WithDetail("without it docker would reuse today's devices and driver after a reboot or an upgrade").WithFix(fix)
+	case c.Opaque() != "":
+		return policy.Refuse(policy.CauseSetup, "%s needs gpurun as docker's runtime", policy.Plain(c.Opaque())).WithFix(fix)
 	}
-	return refusal.WithFix(`run "sudo gpurun setup docker" once, or leave the flag out`)
+	return nil
 }
 
 // addPlan turns a plan into flags, and returns the variables that it sets.

@@ -76,6 +76,7 @@ func (l *launch) run(ctx context.Context, c engine.Command) error {
 	if l.Request, err = NewRequest(c, image); err != nil {
 		return err
 	}
+	l.warn(l.Warnings...)
 
 	var settingsErr error
 	l.settings, settingsErr = config.Load()
@@ -92,6 +93,7 @@ func (l *launch) run(ctx context.Context, c engine.Command) error {
 	if err != nil {
 		return err
 	}
+	l.warn(l.Warnings...)
 	if wrapped {
 		return l.runWrapped(ctx)
 	}
@@ -132,7 +134,6 @@ func (l *launch) runRemote(ctx context.Context, wrapped bool) error {
 
 // runAsIs hands the command to the engine.
 func (l *launch) runAsIs(ctx context.Context) error {
-	l.warn(l.Warnings...)
 	if l.DryRun {
 		_, err := fmt.Fprintln(l.Out, l.forShell("run", l.Command.Words()))
 		return err

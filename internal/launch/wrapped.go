@@ -31,8 +31,6 @@ func (l *launch) runWrapped(ctx context.Context) error {
 	} else if _, err := os.Lstat(idFile); err == nil {
 		return l.runAsIs(ctx) // the engine objects, and the id there is another container's
 	}
-	l.warn(l.Warnings...)
-	l.Warnings = nil
 
 	ended, logged := make(chan struct{}), make(chan journal.Entry)
 	go func() {
@@ -60,7 +58,9 @@ func (l *launch) foresee() error {
 	if len(d.Host.GPUs) == 0 || slices.ContainsFunc(d.Host.GPUs, func(gpu policy.GPU) bool { return gpu.Fault == policy.Hidden }) {
 		return nil
 	}
-	l.Warnings = append(l.Warnings, d.Grant.Warnings...)
+	if err == nil {
+		l.warn(d.Grant.Warnings...)
+	}
 	return err
 }
 

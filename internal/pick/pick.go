@@ -11,10 +11,6 @@
 package pick
 
 import (
-	"fmt"
-	"strconv"
-	"strings"
-
 	"github.com/gpurun/gpurun/internal/config"
 	"github.com/gpurun/gpurun/internal/holders"
 	"github.com/gpurun/gpurun/internal/host"
@@ -28,22 +24,6 @@ type Want struct {
 	Idle  bool
 	// Names are the items of NVIDIA_VISIBLE_DEVICES otherwise, such as "all".
 	Names []string
-}
-
-// ParseIdle reads "idle" or "idle:N". For other text it returns the zero Want.
-func ParseIdle(text string) (Want, error) {
-	word, number, counted := strings.Cut(text, ":")
-	if !strings.EqualFold(strings.TrimSpace(word), "idle") {
-		return Want{}, nil
-	}
-	if !counted {
-		return Want{Idle: true, Count: 1}, nil
-	}
-	count, err := strconv.Atoi(strings.TrimSpace(number))
-	if err != nil || count < 1 {
-		return Want{}, fmt.Errorf("%s needs a count of 1 or more, as in idle:2", policy.Quote(text))
-	}
-	return Want{Idle: true, Count: count}, nil
 }
 
 // Needed reports whether GPUs would choose anything, for a command whose own
@@ -63,11 +43,7 @@ type Choice struct {
 // Release lets other commands pick the GPUs again, unless a container holds them
 // by then. Call it once the container runs, or later. The end of the process
 // releases them too, and so does an exec.
-func (c *Choice) Release() {
-	if c != nil {
-		c.leases.keep(nil)
-	}
-}
+func (c *Choice) Release() { c.leases.keep(nil) }
 
 // GPUs chooses for the container that makes req, whatever GPUs req itself names.
 // It returns nil if want is to be taken as written.
@@ -98,6 +74,11 @@ func GPUs(c config.Config, want Want, req policy.Request, caller policy.Env) (*C
 		}
 	}
 	return leaseIdle(machine, h, among, want.Count, req)
+}
+
+// Unused picks count idle GPUs on a host whose load is not known, as if nothing ran there.
+func Unused(h policy.Host, count int, req policy.Request) ([]policy.Device, error) {
+	return survey{host: h, taken: func(policy.Device) bool { return false }}.idle(h.Devices(), count, req)
 }
 
 func leaseIdle(machine host.Machine, h policy.Host, among []policy.Device, count int, req policy.Request) (*Choice, error) {

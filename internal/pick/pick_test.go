@@ -231,25 +231,6 @@ func TestLeases(t *testing.T) {
 	check(t, outcome(nil, err), "another command has been choosing")
 }
 
-func TestParseIdle(t *testing.T) {
-	for text, want := range map[string]int{"idle": 1, " IDLE : 3\r": 3, "all": 0, "idle:0": -1, "idle:": -1, "idle:two": -1} {
-		got, err := ParseIdle(text)
-		if (err != nil) != (want < 0) || got.Count != max(want, 0) {
-			t.Errorf("%q gives %+v, %v", text, got, err)
-		}
-	}
-}
-
-func FuzzParseIdle(f *testing.F) {
-	f.Add("idle:2")
-	f.Add("idle:-1")
-	f.Fuzz(func(t *testing.T, text string) {
-		if want, _ := ParseIdle(text); want.Idle != (want.Count > 0) {
-			t.Errorf("%q gives %+v", text, want)
-		}
-	})
-}
-
 func FuzzJob(f *testing.F) {
 	f.Add("4,5", "0,1", "1")
 	f.Add("", "GPU-3", "=")
