@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"github.com/gpurun/gpurun/integration/cases"
@@ -46,6 +47,18 @@ func TestCDISpecIsValid(t *testing.T) {
 	shared := cache.GetDevice(want[0]).GetSpec().ContainerEdits
 	if len(shared.Mounts) != 1 || !slices.Contains(shared.Hooks[0].Env, "GPURUN_CONFIG="+host.Config) {
 		t.Errorf("want only the driver mounted, and a hook that finds the settings: %+v %+v", shared.Mounts, shared.Hooks[0])
+	}
+
+	// In a user namespace the module asks for every bind to be id-mapped, which
+	// the kernel refuses for a file of /dev.
+	mapping := []specs.LinuxIDMapping{{HostID: 100000, Size: 65536}}
+	mapped := specs.Spec{Linux: &specs.Linux{Namespaces: []specs.LinuxNamespace{{Type: specs.UserNamespace}}, UIDMappings: mapping, GIDMappings: mapping}}
+	_, err = cache.InjectDevices(&mapped, "nvidia.com/gpu=all")
+	harness.Must(t, err)
+	for _, mount := range mapped.Mounts {
+		if isDriver := mount.Source == shared.Mounts[0].HostPath; slices.Contains(mount.Options, "idmap") != isDriver {
+			t.Errorf("only the driver should be id-mapped: %+v", mount)
+		}
 	}
 
 	host.Gpurun("cdi", "generate", "--output", filepath.Join(dir, "gpus.txt")).Fails(".json")

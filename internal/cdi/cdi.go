@@ -85,9 +85,11 @@ func ownEdits(shared plan.Plan, devices ...policy.Device) (cdi.ContainerEdits, e
 	own, err := planFor(shared.Decision, devices)
 	edits := cdi.ContainerEdits{DeviceNodes: nodes(own.Spec.Devices, shared.Spec.Devices)}
 	for _, device := range devices {
+		// Only the names count. In a user namespace engines would id-map a bind, which
+		// the kernel refuses for a file of /dev; a tmpfs takes any source.
 		edits.Mounts = append(edits.Mounts, &cdi.Mount{
 			HostPath: os.DevNull, ContainerPath: path.Join(policy.MountedDevicesDir, device.UUID()),
-			Type: "bind", Options: []string{"bind", "ro"},
+			Type: "tmpfs", Options: []string{"ro", "nosuid", "nodev", "noexec"},
 		})
 	}
 	return edits, err
