@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"os/exec"
@@ -9,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/containerd/nri/pkg/api"
+	"github.com/containerd/nri/pkg/stub"
 	"go.yaml.in/yaml/v3"
 
 	"github.com/gpurun/gpurun/integration/cases"
@@ -90,10 +93,8 @@ func TestNRIFailsClosedAndRejoins(t *testing.T) {
 	}
 
 	n.plugin.Stop()
-	// containerd may notice only when it next asks, and lets that container by.
-	if first := pod.Probe(asking("as-it-went", "all")); first.Code == 0 {
-		startsWithoutGPUs(t, first)
-	}
+	// containerd counts the plugin as present until it next asks.
+	pod.Probe(asking("as-it-went", "all")).Fails("validator plugin 90-gpurun")
 	pod.Probe(asking("while-down", "all")).Fails("required plugin")
 	tolerant := n.containerd.PodWith(harness.PodOptions{Namespace: "kube-system", UID: "u2", Annotations: map[string]string{setup.TolerateAnnotation: "true"}})
 	startsWithoutGPUs(t, tolerant.Probe(asking("main", "all")))
@@ -153,6 +154,66 @@ func TestNRIWorksOnTheImage(t *testing.T) {
 	container := asking("stubbed", "1")
 	container.Image = "localhost/stubbed:1"
 	pod.Probe(container).Refused("LD_LIBRARY_PATH", "gpurun-runtime")
+}
+
+// An earlierPlugin adjusts containers, by name, before gpurun sees them.
+type earlierPlugin struct {
+	adjustments map[string]*api.ContainerAdjustment
+	joined      chan struct{}
+}
+
+func (p earlierPlugin) Synchronize(context.Context, []*api.PodSandbox, []*api.Container) ([]*api.ContainerUpdate, error) {
+	close(p.joined)
+	return nil, nil
+}
+
+func (p earlierPlugin) CreateContainer(_ context.Context, _ *api.PodSandbox, c *api.Container) (*api.ContainerAdjustment, []*api.ContainerUpdate, error) {
+	return p.adjustments[c.GetName()], nil, nil
+}
+
+func TestNRIJudgesAnEarlierPluginsEdits(t *testing.T) {
+	t.Parallel()
+	n := nriNode(t, "v100")
+	node := func(path string, minor int) *api.ContainerAdjustment {
+		return &api.ContainerAdjustment{Linux: &api.LinuxContainerAdjustment{Devices: []*api.LinuxDevice{{Path: path, Type: "c", Major: 195, Minor: int64(minor)}}}}
+	}
+	minor := n.GPUs()[1].Minor
+	earlier := earlierPlugin{joined: make(chan struct{}), adjustments: map[string]*api.ContainerAdjustment{
+		"variables":    {Env: api.FromOCIEnv([]string{"NVIDIA_VISIBLE_DEVICES=1", "CUDA_VISIBLE_DEVICES=1"})},
+		"mount":        {Mounts: []*api.Mount{{Destination: "/usr/lib/gpurun", Type: "bind", Source: t.TempDir(), Options: []string{"bind"}}}},
+		"control-node": node("/dev/nvidiactl", 255),
+		"stale-node":   node("/dev/nvidiactl", 254),
+		"unallocated":  node(fmt.Sprint("/dev/nvidia", minor), minor),
+	}}
+	connection, err := stub.New(earlier, stub.WithPluginName("earlier"), stub.WithPluginIdx("10"), stub.WithSocketPath(n.containerd.NRISocket))
+	harness.Must(t, err)
+	harness.Must(t, connection.Start(t.Context()))
+	defer connection.Stop()
+	<-earlier.joined
+
+	pod := n.containerd.Pod("default", "u1")
+	for name := range earlier.adjustments {
+		if t.Log(name); name != "unallocated" {
+			harness.Must(t, n.Sim.Allocate("u1", name, 1))
+		}
+		pod.Probe(asking(name, "all")).Shows(1)
+	}
+}
+
+// containerd keeps both the image's value of a variable and the pod's, and NRI
+// puts the last one back over a plugin's.
+func TestNRIWithVariablesSetTwice(t *testing.T) {
+	t.Parallel()
+	n := nriNode(t, "v100")
+	n.containerd.Load("localhost/cuda:1", harness.NewRootfs(t), "NVIDIA_VISIBLE_DEVICES=all", "CUDA_VISIBLE_DEVICES=0")
+	pod := n.containerd.Pod("default", "u1")
+	run := func(container harness.Container) harness.Result {
+		harness.Must(t, n.Sim.Allocate("u1", container.Name, 1))
+		container.Image = "localhost/cuda:1"
+		return pod.Probe(container)
+	}
+	run(asking("usual", n.GPUs()[1].UUID)).Shows(1)
+	run(asking("mask", "1", "CUDA_VISIBLE_DEVICES=1")).Refused("CUDA_VISIBLE_DEVICES=0", "gpurun-runtime")
 }
 
 // The test plays the kubelet for the manifest's pod, on a node that already

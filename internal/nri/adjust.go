@@ -3,6 +3,7 @@ package nri
 import (
 	"bytes"
 	"encoding/json"
+	"slices"
 
 	"github.com/containerd/nri/pkg/api"
 	specs "github.com/opencontainers/runtime-spec/specs-go"
@@ -22,9 +23,9 @@ type container struct {
 
 // read rebuilds a spec, so that it is judged by the code that judges the real
 // one. Privilege shows in the cgroup rules, and CDI's devices are nodes by now.
-// An engine that sent no rules would make the container look unprivileged.
 func read(pod *api.PodSandbox, c *api.Container) (container, error) {
-	oci := specs.Spec{Process: &specs.Process{Env: c.GetEnv()}, Linux: &specs.Linux{Resources: c.GetLinux().GetResources().ToOCI()}}
+	resources := api.LinuxResources{Devices: deviceRules(c.GetLinux())}
+	oci := specs.Spec{Process: &specs.Process{Env: c.GetEnv()}, Linux: &specs.Linux{Resources: resources.ToOCI()}}
 	for _, mount := range c.GetMounts() {
 		oci.Mounts = append(oci.Mounts, mount.ToOCI(nil))
 	}
@@ -42,6 +43,23 @@ func read(pod *api.PodSandbox, c *api.Container) (container, error) {
 		return container{}, err
 	}
 	return container{spec: s, request: s.Request()}, nil
+}
+
+// deviceRules returns the cgroup rules that the container will have. containerd
+// writes one with each node of its own, but that of an earlier plugin's node only
+// once every plugin has answered. The finish hook judges the real ones.
+func deviceRules(linux *api.LinuxContainer) []*api.LinuxDeviceCgroup {
+	rules := slices.Clone(linux.GetResources().GetDevices())
+	for _, d := range linux.GetDevices() {
+		if !slices.ContainsFunc(rules, func(r *api.LinuxDeviceCgroup) bool {
+			return r.GetMajor().GetValue() == d.GetMajor() && r.GetMinor().GetValue() == d.GetMinor()
+		}) {
+			rules = append(rules, &api.LinuxDeviceCgroup{
+				Allow: true, Type: d.GetType(), Major: api.Int64(d.GetMajor()), Minor: api.Int64(d.GetMinor()), Access: d.AccessString(),
+			})
+		}
+	}
+	return rules
 }
 
 // An answer is the outcome for one container. It has no adjustment if the
@@ -82,6 +100,8 @@ func (c container) judge() (a answer) {
 	return a
 }
 
+// adjustment removes each thing before it adds it: NRI fails a container for
+// which a plugin sets what an earlier one has set.
 func (c container) adjustment(edits spec.Plan) (*api.ContainerAdjustment, error) {
 	hook, err := plan.FinishHook()
 	if err != nil {
@@ -91,13 +111,16 @@ func (c container) adjustment(edits spec.Plan) (*api.ContainerAdjustment, error)
 	adjustment.AddHooks(&api.Hooks{CreateRuntime: api.FromOCIHookSlice([]specs.Hook{hook})})
 	adjustment.RemoveAnnotation(spec.RecordAnnotation)
 	for _, setting := range edits.Env {
+		adjustment.RemoveEnv(setting.Name)
 		adjustment.AddEnv(setting.Name, setting.Value)
 	}
 	for _, mount := range api.FromOCIMounts(edits.Mounts) {
+		adjustment.RemoveMount(mount.GetDestination())
 		adjustment.AddMount(mount)
 	}
 	for _, d := range edits.Devices {
 		if !c.spec.Has(d) {
+			adjustment.RemoveDevice(d.Path)
 			// The engine adds the cgroup rule.
 			adjustment.AddDevice(&api.LinuxDevice{Path: d.Path, Type: "c", Major: d.Major, Minor: d.Minor, FileMode: api.FileMode(spec.DeviceMode)})
 		}

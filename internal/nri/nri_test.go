@@ -2,9 +2,12 @@ package nri
 
 import (
 	"context"
+	"net"
 	"net/http"
 	"net/http/httptest"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/containerd/nri/pkg/api"
@@ -25,11 +28,11 @@ func TestOnlyCgroupRulesShowPrivilege(t *testing.T) {
 		privileged bool
 		held       []int
 	}{
-		"nothing shown": {},
-		"no rules":      {linux: &api.LinuxContainer{Devices: node}},
-		"closed nodes":  {linux: withRules(deny)},
-		"one GPU":       {linux: withRules(deny, one), held: []int{3}},
-		"privileged":    {linux: withRules(allow), privileged: true, held: []int{3}},
+		"nothing shown":         {},
+		"an earlier plugin's":   {linux: withRules(deny), held: []int{3}},
+		"a node with no access": {linux: withRules(deny, &api.LinuxDeviceCgroup{Allow: true, Type: "c", Major: one.Major, Minor: one.Minor})},
+		"one GPU":               {linux: withRules(deny, one), held: []int{3}},
+		"privileged":            {linux: withRules(allow), privileged: true, held: []int{3}},
 	} {
 		got, err := read(&api.PodSandbox{Namespace: "default", Uid: "u1"}, &api.Container{
 			Name: "main", Linux: c.linux, Mounts: []*api.Mount{{Source: "/dev", Destination: "/dev"}},
@@ -73,5 +76,27 @@ func TestUnhealthyUntilConnected(t *testing.T) {
 	New(logrus.New()).Handler().ServeHTTP(recorder, httptest.NewRequest(http.MethodGet, "/healthz", nil))
 	if recorder.Code != http.StatusServiceUnavailable {
 		t.Errorf("got status %d", recorder.Code)
+	}
+}
+
+// A containerd that knows no validators hangs up on a plugin that is one.
+func TestAFailedJoinNamesTheVersionNeeded(t *testing.T) {
+	socket := filepath.Join(t.TempDir(), "s")
+	p := New(logrus.New())
+	if err := p.serve(t.Context(), socket); strings.Contains(err.Error(), "2.2") {
+		t.Errorf("with no containerd: %v", err)
+	}
+	listener, err := net.Listen("unix", socket)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+	go func() {
+		if connection, err := listener.Accept(); err == nil {
+			connection.Close()
+		}
+	}()
+	if err := p.serve(t.Context(), socket); !strings.Contains(err.Error(), "2.2 or later") {
+		t.Errorf("got %v", err)
 	}
 }

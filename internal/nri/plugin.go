@@ -6,6 +6,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"net"
 	"sync/atomic"
 	"time"
 
@@ -74,7 +76,11 @@ func (p *Plugin) serve(ctx context.Context, socket string) error {
 	for {
 		select {
 		case err := <-ended:
-			return cmp.Or(err, errors.New("containerd closed the connection"))
+			err = cmp.Or(err, errors.New("the connection was closed"))
+			if failed, ok := errors.AsType[*net.OpError](err); p.connected.Load() || ok && failed.Op == "dial" {
+				return err
+			}
+			return fmt.Errorf("containerd did not take the plugin on, which needs version 2.2 or later: %w", err)
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-time.After(joinPatience):
@@ -121,8 +127,15 @@ func (p *Plugin) CreateContainer(ctx context.Context, pod *api.PodSandbox, creat
 	return a.adjustment, nil, nil
 }
 
+// ValidateContainerAdjustment approves everything; being asked is what counts.
+// containerd skips a plugin that has died or timed out, and for that container
+// still counts it as present. But it fails the container if a validator is gone.
+func (p *Plugin) ValidateContainerAdjustment(context.Context, *api.ValidateContainerAdjustmentRequest) error {
+	return nil
+}
+
 // judgeInTime refuses before NRI's deadline, at which containerd would drop the
-// plugin and start this container without it, even if it is required.
+// plugin, and give no reason that a user could act on.
 func (p *Plugin) judgeInTime(ctx context.Context, c container) answer {
 	allowed := stub.DefaultRequestTimeout
 	if deadline, ok := ctx.Deadline(); ok {
