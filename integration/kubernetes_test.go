@@ -82,6 +82,7 @@ func TestPodsGetTheirAllocation(t *testing.T) {
 		n.containerd.Load("localhost/cuda:13", cuda, "NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_REQUIRE_CUDA=cuda>=13.0")
 		pod := n.containerd.Pod("default", "u1")
 		startsWithoutGPUs(t, pod.Probe(asking("before-any-record", "all")))
+		startsWithoutGPUs(t, pod.Probe(asking("driver-alone", "none")))
 
 		for _, name := range []string{"by-uuid", "by-index", "all", "part", "too-new", "mask", "read-only"} {
 			harness.Must(t, n.Sim.Allocate("u1", name, 2, 5))
@@ -223,6 +224,26 @@ func TestRefusalIsTheContainersStatus(t *testing.T) {
 	if !strings.Contains(message, "outside this container's allocation") || !strings.Contains(message, "fix: ") {
 		t.Errorf("the status message is %q", message)
 	}
+}
+
+// The test plays the kubelet and cri-dockerd, which passes on its mounts and no annotation.
+func TestPodsUnderDocker(t *testing.T) {
+	t.Parallel()
+	host := harness.NewHost(t, "v100")
+	docker := host.Docker(harness.DockerOptions{Wrapper: true})
+	run := func(namespace, uid, container, devices string) harness.Result {
+		message := host.Sim.Path(filepath.Join("var/lib/kubelet/pods", uid, "containers", container, "0a1b2c3d"))
+		harness.Must(t, os.MkdirAll(host.Sim.Path("var/log/pods/"+namespace+"_name_"+uid), 0o755))
+		harness.Must(t, os.MkdirAll(filepath.Dir(message), 0o750))
+		harness.Must(t, os.WriteFile(message, nil, 0o666))
+		return docker.Probe("--mount=type=bind,target=/dev/termination-log,source="+message, "--env=NVIDIA_VISIBLE_DEVICES="+devices)
+	}
+	run("kube-system", "u0", "device-plugin", "all").Shows(0, 1)
+	harness.Must(t, host.Sim.Allocate("u1", "main", 1))
+	run("default", "u1", "main", "all").Shows(1)
+	run("default", "u1", "main", "0").Refused("GPU 0", "allocation")
+	startsWithoutGPUs(t, run("default", "u1", "sidecar", "all"))
+	docker.Probe("--env=NVIDIA_VISIBLE_DEVICES=0").Shows(0)
 }
 
 // podman marks the containers of its own pods with one of CRI-O's annotations.

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"path"
 	"slices"
@@ -20,9 +21,13 @@ type Pod struct {
 	Allocation Allocation
 }
 
+func (p *Pod) namespace() string { return cmp.Or(p.Namespace, p.Allocation.Namespace) }
+
 // An Allocation is what a device plugin answered the kubelet.
 type Allocation struct {
 	Devices []DeviceName
+	// Namespace is the pod's by the kubelet's account, where the engine gives none.
+	Namespace string
 	// Env is what the plugin set, as against what the pod or its image says.
 	Env Env
 	// MountedChannels are the IMEX channels that the plugin named by mounts.
@@ -66,7 +71,7 @@ func (r Request) imexItems() []string {
 
 // Trusts reports whether a pod is in a trusted namespace.
 func (g Guard) Trusts(pod *Pod) bool {
-	return pod != nil && slices.Contains(g.TrustedNamespaces, pod.Namespace)
+	return pod != nil && slices.Contains(g.TrustedNamespaces, pod.namespace())
 }
 
 // Covers reports whether a container is held to its allocation.
@@ -77,15 +82,17 @@ func (g Guard) Covers(req Request) bool {
 // Voids returns the grant of a container that asks for all of an empty
 // allocation, such as a sidecar on a CUDA image. It needs no host, so such a
 // container starts whatever its requirements and the state of the driver.
+// "none" is the same, or any pod could open the driver's control nodes.
 func (g Guard) Voids(req Request) (Grant, bool) {
-	if !g.Covers(req) || KeywordOf(req.deviceItems()) != KeywordAll || len(req.Pod.Allocation.Devices) > 0 || req.holdsGPUs() {
+	word := KeywordOf(req.deviceItems())
+	if !g.Covers(req) || word != KeywordAll && word != KeywordNone || len(req.Pod.Allocation.Devices) > 0 || req.holdsGPUs() {
 		return Grant{}, false
 	}
-	reason := fmt.Sprintf("the kubelet allocated none to container %s in namespace %s", Plain(req.Pod.Container), Plain(req.Pod.Namespace))
+	reason := fmt.Sprintf("the kubelet allocated none to container %s in namespace %s", Plain(req.Pod.Container), Plain(req.Pod.namespace()))
 	if req.Pod.UID == "" {
 		reason = unnamedPod
 	}
-	return Grant{Void: true, Warnings: []string{VisibleDevices + "=all gives no GPU: " + reason}}, true
+	return Grant{Void: true, Warnings: []string{fmt.Sprintf("%s=%s gives no GPU and no driver: %s", VisibleDevices, word, reason)}}, true
 }
 
 const unnamedPod = "the engine does not say which pod this is, so its allocation is unknown"

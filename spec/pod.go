@@ -1,6 +1,10 @@
 package spec
 
-import "github.com/gpurun/gpurun/policy"
+import (
+	"strings"
+
+	"github.com/gpurun/gpurun/policy"
+)
 
 // The annotations of containerd's CRI. The pod's UID came in 1.6.11.
 const (
@@ -28,7 +32,7 @@ func (s *Spec) pod() *policy.Pod {
 		kind = annotations["io.kubernetes.cri-o.ContainerType"]
 	} else if isCRI {
 		pod.Namespace, pod.UID, pod.Container = annotations[namespaceAnnotation], annotations[uidAnnotation], annotations[nameAnnotation]
-	} else {
+	} else if pod.UID, pod.Container = s.podByMount(); pod.UID == "" {
 		return nil
 	}
 	// No engine gives a sandbox chosen GPUs, so that claim would only skip checks.
@@ -38,6 +42,21 @@ func (s *Spec) pod() *policy.Pod {
 	}
 	_, pod.MountedChannels = s.mountedNames()
 	return &pod
+}
+
+// podByMount names a container of cri-dockerd's, which has no annotations, by the
+// file for its termination message. The kubelet mounts one into every container,
+// and only a hostPath volume could have such a source.
+func (s *Spec) podByMount() (uid, container string) {
+	const randomDigits = 8
+	for _, mount := range s.mounts.items {
+		// pods/UID/containers/NAME/RANDOM, under a root that is the kubelet's choice.
+		p := strings.Split(mount.value.Source, "/")
+		if p = p[max(0, len(p)-5):]; len(p) == 5 && p[0] == "pods" && p[2] == "containers" && len(p[4]) == randomDigits {
+			return p[1], p[3]
+		}
+	}
+	return "", ""
 }
 
 func (s *Spec) mountedDevices() []string {

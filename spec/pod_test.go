@@ -30,6 +30,9 @@ func TestPodOfASpec(t *testing.T) {
 		withGPU     = `, "linux": {"devices": [{"path": "/dev/nvidia0", "type": "c", "major": 195}], "resources": {"devices": [{"allow": true, "access": "rw"%s}]}}`
 		onlyThatOne = `, "type": "c", "major": 195, "minor": 0`
 	)
+	mounted := func(source string) string {
+		return `, "mounts": [{"source": "/dev/null"}, {"source": "/var/lib/kubelet/pods/` + source + `"}]`
+	}
 	for name, c := range map[string]struct {
 		annotations, rest string
 		want              *policy.Pod
@@ -41,6 +44,10 @@ func TestPodOfASpec(t *testing.T) {
 		"an image that claims to be one": {annotations: sandbox, rest: fmt.Sprintf(withGPU, onlyThatOne), want: &policy.Pod{}},
 		"CRI-O's sandbox":                {annotations: crio + `"sandbox"`, want: &policy.Pod{Sandbox: true}},
 		"a forged namespace under CRI-O": {annotations: crio + `"container", ` + criContainer, want: &policy.Pod{}},
+		"cri-dockerd":                    {rest: mounted("u2/containers/train/0a1b2c3d"), want: &policy.Pod{UID: "u2", Container: "train"}},
+		"annotations before mounts":      {annotations: criContainer, rest: mounted("u2/containers/train/0a1b2c3d"), want: &policy.Pod{Namespace: "kube-system", UID: "u1", Container: "main"}},
+		"a volume named containers":      {rest: mounted("u2/volume-subpaths/containers/train/0")},
+		"a folder like the kubelet's":    {rest: mounted("u2/containers/train/data")},
 		"a pod of podman's":              {annotations: `"io.kubernetes.cri-o.ContainerType": "container"`},
 	} {
 		if got := podRequest(t, c.annotations, c.rest).Pod; !reflect.DeepEqual(got, c.want) {

@@ -21,25 +21,38 @@ import (
 // The device plugin API fixes the folder, whatever the kubelet's --root-dir.
 const RecordPath = "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 
-// Allocation returns what a pod's container was given. With no record it is empty.
-func Allocation(hostRoot string, pod policy.Pod) (policy.Allocation, error) {
+// logsDir is where the kubelet makes a folder NAMESPACE_NAME_UID for each pod.
+const logsDir = "var/log/pods"
+
+// Allocation returns what a pod's container was given. With no record, that is nothing.
+func Allocation(hostRoot string, pod policy.Pod) (allocation policy.Allocation, err error) {
 	path := filepath.Join(hostRoot, RecordPath)
 	record, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return policy.Allocation{}, nil
-	}
-	var allocation policy.Allocation
 	if err == nil {
 		allocation, err = parse(string(record), pod)
 	}
-	if err != nil {
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		if failed, ok := errors.AsType[*fs.PathError](err); ok {
 			err = failed.Err // its text would repeat the path
 		}
 		return policy.Allocation{}, policy.Refuse(policy.CauseAllocation, "cannot read the kubelet's allocations in %s: %v", path, err).
 			WithFix("drain the node, remove the file and restart the kubelet")
 	}
+	if pod.Namespace == "" && pod.UID != "" {
+		allocation.Namespace = namespaceOf(hostRoot, pod.UID)
+	}
 	return allocation, nil
+}
+
+// namespaceOf returns "" if it cannot tell, which leaves the pod untrusted.
+func namespaceOf(hostRoot, uid string) string {
+	folders, _ := os.ReadDir(filepath.Join(hostRoot, logsDir))
+	for _, folder := range folders {
+		if parts := strings.Split(folder.Name(), "_"); len(parts) == 3 && parts[2] == uid {
+			return parts[0]
+		}
+	}
+	return ""
 }
 
 func parse(record string, pod policy.Pod) (allocation policy.Allocation, err error) {
