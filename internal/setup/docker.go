@@ -18,7 +18,7 @@ var docker = dialect{
 	programs:    []string{"dockerd"},
 	syntax:      jsonSyntax{},
 	defaultName: "default-runtime",
-	section:     func(table) key { return nil },
+	section:     wholeFile,
 	program:     func(runtime any) string { return lookup[string](runtime, "path") },
 	config:      dockerConfig,
 	layers: func(_ Machine, config string) (layers, error) {

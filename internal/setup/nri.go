@@ -35,7 +35,7 @@ func (p *Plan) requireNRI(files layers, want table) (table, error) {
 		return nil, errors.New("the containerd on PATH is too old to require an NRI plugin; upgrade it, or leave out --nri and use the RuntimeClass")
 	}
 
-	effective := files.effective(func(table) key { return nil })
+	effective := files.effective(wholeFile)
 	annotation := cmp.Or(lookup[string](effective, nriTolerance...), TolerateAnnotation)
 	if err := p.machine.checkStaticPods(annotation); err != nil {
 		return nil, err
@@ -67,17 +67,10 @@ func (m Machine) checkStaticPods(annotation string) error {
 }
 
 func withdrawNRI(now, original, written table) table {
-	required := lookup[[]any](now, nriRequired...)
-	others := without(required, runtimeName)
-	if len(others) == len(required) {
-		return now
-	}
 	// Plugins that were required since depend on the rest of the settings.
-	if len(others) <= len(lookup[[]any](original, nriRequired...)) {
+	required := lookup[[]any](now, nriRequired...)
+	if slices.Contains(required, runtimeName) && len(without(required, runtimeName)) <= len(lookup[[]any](original, nriRequired...)) {
 		now = restore(now, original, written, nriDisable, nriValidate, nriTolerance)
 	}
-	if len(others) == 0 && nriRequired.in(original) == nil {
-		return with(now, nriRequired, nil)
-	}
-	return with(now, nriRequired, others)
+	return unlist(now, original, nriRequired, nil, runtimeName)
 }

@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
-	"reflect"
 	"slices"
 
 	"github.com/gpurun/gpurun/internal/program"
@@ -81,10 +80,8 @@ func registerPodman(p *Plan, files layers, options Options) (table, error) {
 	want := with(files.edit.settings, podmanRuntimes.with(runtimeName), []any{p.machine.Wrapper()})
 	// A list replaces podman's default and those of earlier files, so it repeats them.
 	extend := func(k key, list []any, items ...any) {
-		for _, file := range files.all {
-			if listed, ok := k.in(file.settings).([]any); ok {
-				list = listed
-			}
+		if listed, ok := k.in(files.effective(wholeFile)).([]any); ok {
+			list = listed
 		}
 		if missing := without(items, list...); len(missing) > 0 {
 			want = with(want, k, slices.Concat(list, missing))
@@ -125,15 +122,8 @@ func (p *Plan) noteOverrides(files layers, k key) {
 func withdrawPodman(now, original, written table) table {
 	now = restore(now, original, written, hooksDirKey, noCgroupKey)
 	// The list may have been edited since, or the record lost.
-	listed, before := lookup[[]any](now, noCgroupKey...), lookup[[]any](original, noCgroupKey...)
-	switch others := without(listed, without(wrapperNames(now, false), before...)...); {
-	case len(others) == len(listed):
-		return now
-	case before == nil && reflect.DeepEqual(others, noCgroupDefaults):
-		return with(now, noCgroupKey, nil)
-	default:
-		return with(now, noCgroupKey, others)
-	}
+	added := without(wrapperNames(now, false), lookup[[]any](original, noCgroupKey...)...)
+	return unlist(now, original, noCgroupKey, noCgroupDefaults, added...)
 }
 
 // hooksDir returns the hooks.d folder that belongs with a containers.conf or a drop-in.

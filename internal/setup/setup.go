@@ -102,6 +102,8 @@ type layers struct {
 	edit document // the one that gpurun's settings go into
 }
 
+func wholeFile(table) key { return nil }
+
 // effective returns a section as the engine sees it.
 func (l layers) effective(section func(file table) key) table {
 	var merged table

@@ -154,6 +154,20 @@ func (d dialect) isWrapper(runtime any) bool {
 	return filepath.Base(d.program(runtime)) == wrapperProgram
 }
 
+// unlist takes names out of the list at k. A list that setup made goes, if the
+// engine's default is all that is left.
+func unlist(now, original table, k key, defaults []any, names ...any) table {
+	listed := lookup[[]any](now, k...)
+	switch others := without(listed, names...); {
+	case len(others) == len(listed):
+		return now
+	case k.in(original) == nil && slices.Equal(others, defaults):
+		return with(now, k, nil)
+	default:
+		return with(now, k, others)
+	}
+}
+
 // restore gives each key its original value, if it still has the one that setup wrote.
 func restore(now, original, written table, keys ...key) table {
 	for _, k := range keys {
