@@ -1,6 +1,7 @@
 package pick
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -8,7 +9,7 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/gofrs/flock"
 
 	"github.com/gpurun/gpurun/internal/kernel"
 	"github.com/gpurun/gpurun/policy"
@@ -19,7 +20,7 @@ const gpusDir = "proc/driver/nvidia/gpus"
 // leases are locks on the folders that the driver keeps in /proc for each device.
 // Every user can lock those and none can replace them, opening them wakes no GPU,
 // and the kernel unlocks them when a process dies.
-type leases map[policy.Device]*os.File
+type leases map[policy.Device]*flock.Flock
 
 // leaseAll leases each of devices that no other command has.
 func leaseAll(hostRoot string, devices []policy.Device) (leases, error) {
@@ -33,11 +34,11 @@ func leaseAll(hostRoot string, devices []policy.Device) (leases, error) {
 			_, compute := kernel.InstanceCapabilities(device.GPU.Minor, slice.GPUInstance, slice.ComputeInstance)
 			dir = filepath.Dir(kernel.CapabilityFile(compute))
 		}
-		switch file, err := tryLock(filepath.Join(hostRoot, dir)); {
-		case err == nil:
-			all[device] = file
-		case !errors.Is(err, unix.EWOULDBLOCK):
+		lock := lockOn(hostRoot, dir)
+		if free, err := lock.TryLock(); err != nil {
 			return all, fmt.Errorf("reserve GPU %s: %w", device.Index(), err)
+		} else if free {
+			all[device] = lock
 		}
 	}
 	return all, nil
@@ -45,35 +46,28 @@ func leaseAll(hostRoot string, devices []policy.Device) (leases, error) {
 
 // keep gives up every lease but those of devices.
 func (l leases) keep(devices []policy.Device) {
-	for device, file := range l {
+	for device, lock := range l {
 		if !slices.Contains(devices, device) {
-			file.Close()
+			lock.Close()
 			delete(l, device)
 		}
 	}
 }
 
 // awaitTurn makes commands choose one at a time, so that none is refused for a
-// GPU that another is only considering. Closing the file ends the turn.
-func awaitTurn(hostRoot string, patience time.Duration) (*os.File, error) {
-	dir := filepath.Join(hostRoot, gpusDir)
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
-		if file, err := tryLock(dir); !errors.Is(err, unix.EWOULDBLOCK) {
-			return file, err
-		}
+// GPU that another is only considering. Closing the lock ends the turn.
+func awaitTurn(hostRoot string, patience time.Duration) (*flock.Flock, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	turn := lockOn(hostRoot, gpusDir)
+	_, err := turn.TryLockContext(ctx, 5*time.Millisecond)
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = policy.Refuse(policy.CauseFailure, "another command has been choosing idle GPUs for %s", patience).
+			WithFix("end the process that lslocks shows on %s, or name the GPUs", turn.Path())
 	}
-	return nil, policy.Refuse(policy.CauseFailure, "another command has been choosing idle GPUs for %s", patience).
-		WithFix("end the process that lslocks shows on %s, or name the GPUs", dir)
+	return turn, err
 }
 
-func tryLock(path string) (*os.File, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		file.Close()
-		return nil, err
-	}
-	return file, nil
+func lockOn(hostRoot, dir string) *flock.Flock {
+	return flock.New(filepath.Join(hostRoot, dir), flock.SetFlag(os.O_RDONLY))
 }
