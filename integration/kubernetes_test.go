@@ -82,7 +82,9 @@ func TestPodsGetTheirAllocation(t *testing.T) {
 		n.containerd.Load("localhost/cuda:13", cuda, "NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_REQUIRE_CUDA=cuda>=13.0")
 		pod := n.containerd.Pod("default", "u1")
 		startsWithoutGPUs(t, pod.Probe(asking("before-any-record", "all")))
-		startsWithoutGPUs(t, pod.Probe(asking("driver-alone", "none")))
+		if got := pod.Probe(asking("driver-alone", "none")).Report(); got.LibCUDA() != hostLibCUDA || len(got.Open)+len(got.Nodes) > 0 {
+			t.Errorf("none, with no allocation, got %+v", got)
+		}
 
 		for _, name := range []string{"by-uuid", "by-index", "all", "part", "too-new", "mask", "read-only"} {
 			harness.Must(t, n.Sim.Allocate("u1", name, 2, 5))

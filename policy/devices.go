@@ -12,6 +12,8 @@ func (d *decision) chooseDevices() (err error) {
 	word := KeywordOf(items)
 	switch word {
 	case KeywordNone:
+		// A pod's variables alone open no device.
+		d.grant.FilesOnly = d.limits.Guard.givesNothing(d.Request)
 	case KeywordAll, KeywordVoid:
 		d.grant.Devices, err = d.allDevices()
 	case NoKeyword:

@@ -79,20 +79,22 @@ func (g Guard) Covers(req Request) bool {
 	return req.Pod != nil && !g.Off && !req.Access.Privileged && !g.Trusts(req.Pod)
 }
 
+func (g Guard) givesNothing(req Request) bool {
+	return g.Covers(req) && len(req.Pod.Allocation.Devices) == 0 && !req.holdsGPUs()
+}
+
 // Voids returns the grant of a container that asks for all of an empty
 // allocation, such as a sidecar on a CUDA image. It needs no host, so such a
 // container starts whatever its requirements and the state of the driver.
-// "none" is the same, or any pod could open the driver's control nodes.
 func (g Guard) Voids(req Request) (Grant, bool) {
-	word := KeywordOf(req.deviceItems())
-	if !g.Covers(req) || word != KeywordAll && word != KeywordNone || len(req.Pod.Allocation.Devices) > 0 || req.holdsGPUs() {
+	if !g.givesNothing(req) || KeywordOf(req.deviceItems()) != KeywordAll {
 		return Grant{}, false
 	}
 	reason := fmt.Sprintf("the kubelet allocated none to container %s in namespace %s", Plain(req.Pod.Container), Plain(req.Pod.namespace()))
 	if req.Pod.UID == "" {
 		reason = unnamedPod
 	}
-	return Grant{Void: true, Warnings: []string{fmt.Sprintf("%s=%s gives no GPU and no driver: %s", VisibleDevices, word, reason)}}, true
+	return Grant{Void: true, Warnings: []string{VisibleDevices + "=all gives no GPU: " + reason}}, true
 }
 
 const unnamedPod = "the engine does not say which pod this is, so its allocation is unknown"

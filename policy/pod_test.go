@@ -66,7 +66,7 @@ func TestGuard(t *testing.T) {
 		"all is the allocation":  {env: all, pod: podAllocated(3, 1, 1), want: "open [1 3]"},
 		"with the engine's":      {env: all, pod: podAllocated(1), access: policy.Access{Held: []int{0}}, want: "open [1 3]"},
 		"a sidecar":              {env: all + "NVIDIA_REQUIRE_CUDA=cuda>=99.0 NVIDIA_GDS=1", pod: podAllocated(), want: "allocated none to container main"},
-		"none, unallocated":      {env: "NVIDIA_VISIBLE_DEVICES=none", pod: podAllocated(), want: "=none gives no GPU and no driver"},
+		"none, unallocated":      {env: "NVIDIA_VISIBLE_DEVICES=none", pod: podAllocated(), want: "open []"},
 		"none, allocated":        {env: "NVIDIA_VISIBLE_DEVICES=none", pod: podAllocated(1), want: "open []"},
 		"another's":              {env: "NVIDIA_VISIBLE_DEVICES=1,2", pod: podAllocated(1), want: "GPU 2, which is outside"},
 		"an allocated GPU left":  {env: all, pod: podAllocated(1, 7), want: "is gone"},
@@ -103,7 +103,7 @@ func checkHeldToAllocation(t rapid.TB, allocated []int, env policy.Env, mounts [
 	if err != nil {
 		return
 	}
-	if len(allocated) == 0 {
+	if len(allocated) == 0 && !grant.FilesOnly {
 		t.Fatalf("with no allocation, %q opens the driver's control nodes", env)
 	}
 	for _, device := range slices.Concat(grant.Devices, grant.Open, grant.CUDA) {

@@ -76,6 +76,8 @@ type Grant struct {
 	CUDA []Device
 	// Deliver is false when the engine has delivered the GPUs and the driver.
 	Deliver bool
+	// FilesOnly leaves out even the driver's control nodes.
+	FilesOnly bool
 	// RestsOnFault means that the grant would differ if a GPU's fault had passed.
 	RestsOnFault bool
 	Capabilities Capabilities

@@ -50,6 +50,9 @@ func (s *Spec) pod() *policy.Pod {
 func (s *Spec) podByMount() (uid, container string) {
 	const randomDigits = 8
 	for _, mount := range s.mounts.items {
+		if !strings.Contains(mount.value.Source, "/containers/") {
+			continue
+		}
 		// pods/UID/containers/NAME/RANDOM, under a root that is the kubelet's choice.
 		p := strings.Split(mount.value.Source, "/")
 		if p = p[max(0, len(p)-5):]; len(p) == 5 && p[0] == "pods" && p[2] == "containers" && len(p[4]) == randomDigits {

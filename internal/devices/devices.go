@@ -59,6 +59,9 @@ func For(c config.Config, grant policy.Grant, verbsNodes ...string) ([]spec.Devi
 }
 
 func controlNodes(grant policy.Grant) []node {
+	if grant.FilesOnly {
+		return nil
+	}
 	nodes := []node{{path: "/dev/nvidiactl", modprobe: []string{"-c", "255"}}}
 	if grant.Capabilities.HasAny(policy.RunsCUDA) {
 		makeUVM := []string{"-u", "-c", "0"}

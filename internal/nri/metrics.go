@@ -30,7 +30,7 @@ func newMetrics(connected func() bool) metrics {
 	return metrics{
 		registry: registry,
 		grants:   add.NewCounter(prometheus.CounterOpts{Name: "gpurun_grants_total", Help: "Containers that were granted what they asked for."}),
-		voids:    add.NewCounter(prometheus.CounterOpts{Name: "gpurun_unallocated_total", Help: "Containers that had no allocation, and started with no GPU and no driver."}),
+		voids:    add.NewCounter(prometheus.CounterOpts{Name: "gpurun_unallocated_total", Help: "Containers that asked for all GPUs, had no allocation, and got none."}),
 		refusals: add.NewCounterVec(prometheus.CounterOpts{Name: "gpurun_refusals_total", Help: "Containers that were refused."}, []string{"cause"}),
 		seconds: add.NewHistogram(prometheus.HistogramOpts{
 			Name: "gpurun_decision_seconds", Help: "Time taken to answer containerd.", Buckets: prometheus.ExponentialBuckets(0.0005, 2, 13),
