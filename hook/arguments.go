@@ -1,6 +1,7 @@
 package hook
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 )
@@ -74,7 +75,9 @@ func parseCommandLine(words []string) commandLine {
 func (c commandLine) readFlag(i int) int {
 	word := c.words[i]
 	name, value, hasValue := strings.Cut(strings.TrimLeft(word, "-"), "=")
-	if long := c.longFlag(name); long != "" {
+	// crun takes short flags in one word, as in -db DIR. These two have no value.
+	short := strings.TrimLeft(word[1:], "dt")
+	if long := cmp.Or(c.longFlag(name), c.longFlag(short)); long != "" {
 		name = long
 	} else if strings.HasPrefix(word, "--") && name != "" && !slices.Contains(valueFlags, name) {
 		// crun takes any unique start of a flag's name.
@@ -90,8 +93,8 @@ func (c commandLine) readFlag(i int) int {
 		return 1
 	case !hasValue && (name == "help" || name == "h"):
 		c.flags["help"] = flagValue{word: i}
-	case len(word) > 2 && c.longFlag(word[1:2]) != "":
-		c.flags[c.longFlag(word[1:2])] = flagValue{word: i, offset: 2} // crun's -bDIR
+	case len(short) > 1 && c.longFlag(short[:1]) != "":
+		c.flags[c.longFlag(short[:1])] = flagValue{word: i, offset: len(word) - len(short) + 1} // crun's -bDIR
 	}
 	return 0
 }
