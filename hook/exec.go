@@ -62,7 +62,7 @@ func specOf(line commandLine, runtime string) (*spec.Spec, error) {
 		}
 		bundle = gjson.GetBytes(state, "bundle").Str
 	}
-	return loadSpec(filepath.Join(bundle, specName))
+	return loadSpec(spec.InBundle(bundle, specName))
 }
 
 // bundleInStateFile reads runc's or crun's own record of a container, since

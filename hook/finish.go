@@ -43,7 +43,9 @@ func (p *pass) finishImage(s *spec.Spec, root *rootfs.Root, decision plan.Decisi
 	if forCDI := decision.ForCDI(); s.MountsFrom(forCDI.Machine.Config.StageDir()) {
 		decision = forCDI
 	}
-	edits, err := decision.Plan(plan.ContainerOf(s, root))
+	container := plan.ContainerOf(s, root)
+	container.EnvIsFinal = true
+	edits, err := decision.Plan(container)
 	if err != nil {
 		return err
 	}
@@ -61,8 +63,7 @@ func (p *pass) finishImage(s *spec.Spec, root *rootfs.Root, decision plan.Decisi
 		}
 	}
 	p.log.Warn(edits.Warnings)
-	uid, gid := s.RootOwner()
-	return root.Apply(edits.Image.Edits, rootfs.Owner{UID: uid, GID: gid})
+	return root.Apply(edits.Image.Edits, rootOwner(s, root))
 }
 
 // firstLacking words an edit that the spec should have had, if there is one. The

@@ -79,13 +79,19 @@ func (p *pass) grant(s *spec.Spec, req policy.Request, bundle string, vet func(s
 	if err := edits.Prepare(); err != nil {
 		return err
 	}
-	uid, gid := s.RootOwner()
-	if err := root.Apply(edits.Image.Edits, rootfs.Owner{UID: uid, GID: gid}); err != nil {
+	if err := root.Apply(edits.Image.Edits, rootOwner(s, root)); err != nil {
 		return err
 	}
 	s.Apply(edits.Spec)
 	p.log.Note(decision.Grant.Devices, req.Env, edits.Spec.Env, edits.Warnings)
 	return nil
+}
+
+func rootOwner(s *spec.Spec, root *rootfs.Root) rootfs.Owner {
+	if uid, gid, stated := s.RootOwner(); stated {
+		return rootfs.Owner{UID: uid, GID: gid}
+	}
+	return root.Owner()
 }
 
 func anyIdentity(spec.Identity) error { return nil }

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"path/filepath"
 	"slices"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
@@ -13,6 +12,7 @@ import (
 	"github.com/gpurun/gpurun/internal/plan"
 	"github.com/gpurun/gpurun/internal/rootfs"
 	"github.com/gpurun/gpurun/policy"
+	"github.com/gpurun/gpurun/spec"
 )
 
 // Prestart is a prestart or createRuntime hook, which reads the container's
@@ -32,7 +32,7 @@ func afterSpec(in io.Reader, via string) error {
 }
 
 func (p *pass) verify(bundle string) error {
-	s, err := loadSpec(filepath.Join(bundle, specName))
+	s, err := loadSpec(spec.InBundle(bundle, specName))
 	if err != nil {
 		return err
 	}

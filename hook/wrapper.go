@@ -78,7 +78,7 @@ func (p *pass) editBundle(line commandLine, vet func(spec.Identity) error) error
 	// crun looks for this one name in the bundle, and for others where it was started.
 	path := cmp.Or(line.flag("config"), specName)
 	if path == specName {
-		path = filepath.Join(bundle, specName)
+		path = spec.InBundle(bundle, specName)
 	}
 	s, err := loadSpec(path)
 	if err != nil {

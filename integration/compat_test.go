@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"os"
 	"strings"
 	"testing"
 
@@ -62,6 +63,21 @@ func TestForwardCompatibility(t *testing.T) {
 				t.Errorf("something is mounted from the image:\n%s", mounts)
 			}
 		})
+	}
+}
+
+func TestACompatDriverUnderAMountLoses(t *testing.T) {
+	t.Parallel()
+	host := harness.NewHost(t, "a100x8")
+	for destination, source := range map[string]string{
+		"/usr/local/cuda/compat": harness.TempDir(t),
+		compatDir:                harness.TempDir(t),
+		"/usr/local/cuda-12":     harness.TempDir(t),
+		"/usr/local/cuda/compat/libcuda.so.570.86.10": os.DevNull,
+	} {
+		bundle := host.Bundle(firstGPU).Mount(source, destination)
+		addCompat(t, host, bundle.Rootfs, "570.86.10", 550)
+		wantLibCUDA(t, bundle.Probe(), hostLibCUDA)
 	}
 }
 

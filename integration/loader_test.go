@@ -1,10 +1,12 @@
 package integration
 
 import (
+	"os"
 	"strings"
 	"testing"
 
 	"github.com/gpurun/gpurun/integration/harness"
+	"github.com/gpurun/gpurun/integration/simdriver"
 )
 
 // wantListedOnce checks what Triton and ctypes read, and what a program with no
@@ -53,6 +55,60 @@ func TestARootThatCannotBeWrittenGetsAMountedCache(t *testing.T) {
 	mountReadOnly(t, bundle)
 	bundle.Start().OK()
 	wantListedOnce(t, bundle, "/dev/gpurun/lib/libcuda.so."+a100Driver)
+}
+
+func TestAStubLosesHoweverTheLibraryPathLeadsToIt(t *testing.T) {
+	t.Parallel()
+	host := harness.NewHost(t, "a100x8")
+	for _, c := range []struct{ value, stubDir string }{
+		{"/usr/local/lib:", "app"},
+		{"lib", "app/lib"},
+		{"$ORIGIN/stubs", "bin/stubs"},
+		{"/cuda/../stubs", "opt/stubs"},
+		{"/app", "app/glibc-hwcaps/x86-64-v2"},
+		{"/volume/stubs", ""},
+		{"/link/stubs", ""},
+	} {
+		bundle, volume := host.Bundle(firstGPU, "LD_LIBRARY_PATH="+c.value), harness.TempDir(t)
+		bundle.Spec.Process.Cwd = "/app"
+		bundle.Rootfs.Write("opt/cuda/version", "12")
+		bundle.Rootfs.Link("cuda", "opt/cuda")
+		bundle.Rootfs.Link("link", "volume")
+		stub := bundle.Rootfs.Path(c.stubDir + "/libcuda.so.1")
+		if c.stubDir == "" {
+			stub = volume + "/stubs/libcuda.so.1"
+			bundle.Rootfs.Write("volume/stubs/other", "x")
+			bundle.Mount(volume, "/volume")
+		}
+		harness.Must(t, simdriver.WriteStub(stub))
+		if got := bundle.Probe().Report().LibCUDA(); got != hostLibCUDA {
+			t.Errorf("%s: libcuda is %q", c.value, got)
+		}
+	}
+}
+
+func TestTheDriverOutlastsLdconfigWithMountedSettings(t *testing.T) {
+	t.Parallel()
+	host := harness.NewHost(t, "a100x8")
+	for name, prepare := range map[string]func(*harness.Bundle){
+		"ld.so.conf.d": func(b *harness.Bundle) { volumeOver(t, b, "/etc/ld.so.conf.d") },
+		"ld.so.conf":   func(b *harness.Bundle) { b.Mount(os.DevNull, "/etc/ld.so.conf") },
+	} {
+		bundle := host.Bundle(firstGPU)
+		prepare(bundle)
+		if got := bundle.Run("sh", "-c", "ldconfig && probe").Report(); got.LibCUDA() != hostLibCUDA {
+			t.Errorf("with %s mounted: %+v", name, got.Libraries)
+		}
+	}
+}
+
+func TestACacheThatTheLoaderAcceptsKeepsItsEntries(t *testing.T) {
+	t.Parallel()
+	bundle := harness.NewHost(t, "a100x8").Bundle(firstGPU)
+	cache := contentOf(t, bundle.Rootfs.Path("etc/ld.so.cache"))
+	bundle.Rootfs.Write("etc/ld.so.cache", cache[:len(cache)-1])
+	bundle.Start().OK()
+	wantListedOnce(t, bundle, hostLibCUDA)
 }
 
 func TestAHarmlessLibraryPathIsLeftAlone(t *testing.T) {

@@ -30,6 +30,8 @@ type Access struct {
 	HeldMIG []int
 	// Permitted lists GPUs that a cgroup rule allows, with or without a node.
 	Permitted []int
+	// UnclearRule is a device rule that runtimes read differently, if there is one.
+	UnclearRule string
 }
 
 // Void reports whether the container has nothing to do with GPUs. Such a
@@ -98,6 +100,10 @@ type Setting struct {
 func Decide(req Request, host Host, limits Limits) (Grant, error) {
 	if err := req.Env.checkSizes(); err != nil {
 		return Grant{}, err
+	}
+	if rule := req.Access.UnclearRule; rule != "" {
+		return Grant{}, Refuse(CauseValue, "the device rule %s opens every GPU under runc, but not under crun", Quote(rule)).
+			WithFix("give the rule the type c or b")
 	}
 	d := decision{Request: req, host: host, limits: limits}
 	d.grant.Deliver = KeywordOf(req.deviceItems()) != KeywordVoid

@@ -1,7 +1,7 @@
 package spec
 
 import (
-	"slices"
+	"cmp"
 	"strconv"
 	"strings"
 
@@ -24,12 +24,10 @@ const (
 // access works out what the container can open from the spec alone, so that a
 // container with no GPU never waits for the host.
 func (s *Spec) access() policy.Access {
-	a := policy.Access{Privileged: s.rulesAllow(anyNumber, anyNumber)}
+	a := policy.Access{Privileged: s.privileged(), UnclearRule: s.unclearRule()}
 	hold := func(name string, major, minor int64) {
-		_, isMIG := numberAfter(migNodePrefix, name)
-		_, isGPU := numberAfter(gpuNodePrefix, name)
-		switch isGPU = isGPU || major == gpuMajor && minor < gpuMinors; {
-		case !isMIG && !isGPU, !s.mayOpen(major, minor):
+		switch _, isMIG := numberAfter(migNodePrefix, name); {
+		case !isMIG && !isGPU(name, major, minor), !s.mayOpen(major, minor):
 		case isMIG:
 			a.HeldMIG = append(a.HeldMIG, int(minor))
 		default:
@@ -42,21 +40,14 @@ func (s *Spec) access() policy.Access {
 		}
 	}
 	for _, mount := range s.mounts.items {
-		m := mount.value
-		// A bound node is whichever its source is, wherever the host keeps /dev.
-		source := m.Source[max(0, strings.LastIndex(m.Source, "/dev/")):]
+		source := boundNode(mount.value)
 		if minor, ok := numberAfter(gpuNodePrefix, source); ok {
 			hold(source, gpuMajor, minor)
 		} else if minor, ok := numberAfter(migNodePrefix, source); ok {
 			hold(source, anyNumber, minor)
 		}
-		// With no rules to go by, a rootless engine shows privilege by binding
-		// every node, even this one, which no rootless container can use.
-		if wholeDev := source == "/dev" && destination(m) == "/dev"; !s.enforcesRules() && (wholeDev || source == "/dev/mem") {
-			a.Privileged = true
-		}
 	}
-	if s.enforcesRules() && s.rules.contains(func(r specs.LinuxDeviceCgroup) bool { return r.Major != nil && *r.Major == gpuMajor }) {
+	if s.enforcesRules() && !a.Privileged && s.rules.contains(concernsGPUs) {
 		for minor := range gpuMinors {
 			if s.rulesAllow(gpuMajor, int64(minor)) {
 				a.Permitted = append(a.Permitted, minor)
@@ -64,6 +55,27 @@ func (s *Spec) access() policy.Access {
 		}
 	}
 	return a
+}
+
+// privileged reports whether the container may open every device.
+func (s *Spec) privileged() bool {
+	// With no rules to go by, a rootless engine shows privilege by binding
+	// every node, even /dev/mem, which no rootless container can use.
+	bindsEveryNode := func(m specs.Mount) bool {
+		return boundNode(m) == "/dev" && destination(m) == "/dev" || boundNode(m) == "/dev/mem"
+	}
+	deniesAGPU := func(r specs.LinuxDeviceCgroup) bool {
+		return !r.Allow && concernsGPUs(r) && !s.rulesAllow(gpuMajor, *cmp.Or(r.Minor, new(int64(anyNumber))))
+	}
+	return !s.enforcesRules() && s.mounts.contains(bindsEveryNode) || s.rulesAllow(anyNumber, anyNumber) && !s.rules.contains(deniesAGPU)
+}
+
+// boundNode names a mount's source as a node, wherever the host keeps /dev.
+func boundNode(m specs.Mount) string { return m.Source[max(0, strings.LastIndex(m.Source, "/dev/")):] }
+
+func isGPU(name string, major, minor int64) bool {
+	_, isNamedSo := numberAfter(gpuNodePrefix, name)
+	return isNamedSo || major == gpuMajor && minor < gpuMinors
 }
 
 func numberAfter(prefix, name string) (int64, bool) {
@@ -74,27 +86,3 @@ func numberAfter(prefix, name string) (int64, bool) {
 	number, err := strconv.ParseUint(digits, 10, 20)
 	return int64(number), err == nil
 }
-
-// enforcesRules is false for a rootless engine. Its specs may hold rules, but no
-// runtime can load them there, and its containers open the nodes that are bound in.
-func (s *Spec) enforcesRules() bool { return !s.inUserNamespace }
-
-// rulesAllow reports whether a character device may be read and written. The
-// last rule that matches decides, and none denies.
-func (s *Spec) rulesAllow(major, minor int64) bool {
-	matches := func(rule *int64, number int64) bool { return rule == nil || *rule == -1 || *rule == number }
-	allows := func(access string) bool {
-		for _, item := range slices.Backward(s.rules.items) {
-			r := item.value
-			if coversEveryDevice(r) || r.Type == "c" && matches(r.Major, major) && matches(r.Minor, minor) && strings.Contains(r.Access, access) {
-				return r.Allow
-			}
-		}
-		return false
-	}
-	return allows("r") && allows("w")
-}
-
-// coversEveryDevice reads a rule as runc and the kernel do: one for every type
-// covers everything, whatever its numbers and access.
-func coversEveryDevice(r specs.LinuxDeviceCgroup) bool { return r.Type == "" || r.Type == "a" }

@@ -16,10 +16,6 @@ func (s *Spec) hasNode(d Device) bool {
 		s.mounts.contains(func(m specs.Mount) bool { return destination(m) == d.Path && m.Source == d.HostPath })
 }
 
-func (s *Spec) mayOpen(major, minor int64) bool {
-	return !s.enforcesRules() || s.rulesAllow(major, minor)
-}
-
 // MountsFrom reports whether any mount has its source below a folder of the host.
 func (s *Spec) MountsFrom(dir string) bool {
 	return s.mounts.contains(func(m specs.Mount) bool { return strings.HasPrefix(m.Source, dir+"/") })

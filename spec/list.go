@@ -41,12 +41,15 @@ func (l list[T]) contains(matches func(T) bool) bool {
 	return slices.ContainsFunc(l.items, func(i item[T]) bool { return matches(i.value) })
 }
 
-func (l *list[T]) add(value T) {
-	l.items, l.edited = append(l.items, item[T]{value: value}), true
-}
+func (l *list[T]) add(value T)         { l.insert(len(l.items), value) }
+func (l *list[T]) prepend(values ...T) { l.insert(0, values...) }
 
-func (l *list[T]) prepend(value T) {
-	l.items, l.edited = slices.Insert(l.items, 0, item[T]{value: value}), true
+func (l *list[T]) insert(at int, values ...T) {
+	added := make([]item[T], len(values))
+	for i, value := range values {
+		added[i].value = value
+	}
+	l.items, l.edited = slices.Insert(l.items, at, added...), true
 }
 
 func (l *list[T]) remove(matches func(T) bool) {

@@ -47,10 +47,8 @@ func (s *Spec) Apply(plan Plan) {
 	for _, mount := range plan.Mounts {
 		s.replaceMount(mount, &r)
 	}
-	// runc denies what no rule allows, but crun may not, and podman writes no
-	// such rule for a container with a user namespace.
-	if len(plan.Devices) > 0 && s.enforcesRules() && !s.rules.contains(coversEveryDevice) {
-		s.rules.prepend(specs.LinuxDeviceCgroup{Access: "rwm"})
+	if len(plan.Devices) > 0 {
+		s.denyByDefault()
 	}
 	for _, device := range plan.Devices {
 		s.addDevice(device, &r)
@@ -70,7 +68,7 @@ func (s *Spec) replaceMount(mount specs.Mount, r *record) {
 
 func (s *Spec) addDevice(d Device, r *record) {
 	if !s.mayOpen(d.Major, d.Minor) {
-		s.rules.add(specs.LinuxDeviceCgroup{Allow: true, Type: "c", Major: &d.Major, Minor: &d.Minor, Access: "rw"})
+		s.rules.add(allowRule("c", d.Major, d.Minor))
 		r.Rules = append(r.Rules, [2]int64{d.Major, d.Minor})
 	}
 	if s.hasNode(d) {

@@ -45,10 +45,10 @@ func setVariable(env *list[string], name string, values ...string) (before []str
 		return before
 	}
 	env.remove(func(entry string) bool { return strings.HasPrefix(entry, prefix) })
-	settings := make([]item[string], len(values))
+	settings := make([]string, len(values))
 	for i, value := range values {
-		settings[i].value = prefix + value
+		settings[i] = prefix + value
 	}
-	env.items, env.edited = slices.Insert(env.items, at, settings...), true
+	env.insert(at, settings...)
 	return before
 }

@@ -42,7 +42,7 @@ const (
 
 // Resources reads them from the spec alone.
 func (s *Spec) Resources() Resources {
-	r := Resources{HostNetwork: true, Privileged: s.rulesAllow(anyNumber, anyNumber)}
+	r := Resources{HostNetwork: true, Privileged: s.privileged()}
 	for _, namespace := range s.namespaces {
 		if namespace.Type == specs.NetworkNamespace {
 			r.HostNetwork, r.NetworkPath = false, namespace.Path

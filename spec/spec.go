@@ -75,8 +75,12 @@ func (s *Spec) Rootfs(bundle string) string {
 	if root := s.root; root == "" || path.IsAbs(root) {
 		return root
 	}
-	return path.Join(bundle, s.root)
+	return InBundle(bundle, s.root)
 }
+
+// InBundle returns the path of a file in a bundle. It is not cleaned, since ".."
+// after a link leads elsewhere than the text suggests.
+func InBundle(bundle, name string) string { return bundle + "/" + name }
 
 // Mounts returns the container's mounts, each with a clean, absolute destination.
 func (s *Spec) Mounts() []specs.Mount {
@@ -89,9 +93,10 @@ func (s *Spec) Mounts() []specs.Mount {
 
 func destination(m specs.Mount) string { return path.Join("/", m.Destination) }
 
-// RootOwner returns the host's ids for the container's root user.
-func (s *Spec) RootOwner() (uid, gid int) {
-	return mappedRoot(s.uidMappings), mappedRoot(s.gidMappings)
+// RootOwner returns the host's ids for the container's root user. A spec that
+// joins a user namespace need not state them.
+func (s *Spec) RootOwner() (uid, gid int, stated bool) {
+	return mappedRoot(s.uidMappings), mappedRoot(s.gidMappings), len(s.uidMappings) > 0 || !s.hasUserNamespace()
 }
 
 func mappedRoot(mappings []specs.LinuxIDMapping) int {
@@ -104,8 +109,8 @@ func mappedRoot(mappings []specs.LinuxIDMapping) int {
 }
 
 // canMakeNodes is false in a user namespace, where the kernel forbids mknod.
-func (s *Spec) canMakeNodes() bool {
-	return !s.inUserNamespace && !slices.ContainsFunc(s.namespaces, func(n specs.LinuxNamespace) bool {
-		return n.Type == specs.UserNamespace
-	})
+func (s *Spec) canMakeNodes() bool { return !s.inUserNamespace && !s.hasUserNamespace() }
+
+func (s *Spec) hasUserNamespace() bool {
+	return slices.ContainsFunc(s.namespaces, func(n specs.LinuxNamespace) bool { return n.Type == specs.UserNamespace })
 }

@@ -111,7 +111,9 @@ func TestAccess(t *testing.T) {
 		{name: "rootless rules bind nobody", rules: denyAll, mounts: bind3, rootless: true, want: policy.Access{Held: []int{3}}},
 		{name: "rootless rules permit nothing", rules: allow3, rootless: true},
 		{name: "rootless with the host's /dev", rules: denyAll, mounts: `{"destination": "/dev", "source": "/dev"}`, rootless: true, want: policy.Access{Privileged: true}},
-		{name: "every type is every device", rules: denyAll + `,{"allow": true, "type": "a", "major": 189, "access": "m"}`, want: policy.Access{Privileged: true}},
+		{name: "every type is every device", rules: denyAll + `,{"allow": true, "type": "a", "major": 189, "access": "m"}`, want: policy.Access{Privileged: true, UnclearRule: "a 189:* m"}},
+		{name: "a GPU denied after all else", rules: `{"allow": true}, {"allow": false, "type": "c", "major": 195, "access": "rw"}, ` + allow3, want: policy.Access{Permitted: []int{3}}},
+		{name: "a minor of any major", rules: denyAll + `,{"allow": true, "type": "c", "minor": 3, "access": "rw"}`, want: policy.Access{Permitted: []int{3}}},
 		{name: "a denial with no access", rules: allow3 + `,{"allow": false}`, nodes: node3},
 		{name: "rootless privileged", mounts: `{"destination": "/dev/mem", "source": "/dev/mem"}`, rootless: true, want: policy.Access{Privileged: true}},
 	} {
@@ -123,6 +125,14 @@ func TestAccess(t *testing.T) {
 		if got := s.Request().Access; !reflect.DeepEqual(got, tc.want) {
 			t.Errorf("%s: got %+v, want %+v", tc.name, got, tc.want)
 		}
+	}
+}
+
+func TestRepeatedObjectsMergeAsInRunc(t *testing.T) {
+	const text = `{"process": {"env": ["NVIDIA_VISIBLE_DEVICES=0"]}, "Process": {"cwd": "/"}}`
+	var want specs.Spec
+	if err := json.Unmarshal([]byte(text), &want); err != nil || len(want.Process.Env) != 1 || !slices.Equal(read(t, text).Env(), want.Process.Env) {
+		t.Errorf("got %q, want %q: %v", read(t, text).Env(), want.Process.Env, err)
 	}
 }
 
@@ -156,7 +166,8 @@ func TestBadSpecs(t *testing.T) {
 		strings.Repeat("[", 1<<20):     "not an OCI spec",
 		strings.Repeat(" ", maxSize+1): "16 MiB",
 		`{"Process": {}}`:              `misspells the field "Process"`,
-		`{"linux": {}, "linux": {}}`:   `repeats or misspells the field "linux"`,
+		`{"process": {"env": []}, "process": {}}`: `repeats or misspells the field "process"`,
+		`{"linux": {}, "linux": {}}`:              `repeats or misspells the field "linux"`,
 	} {
 		s, err := Read(strings.NewReader(text), "config.json", false)
 		if err == nil {

@@ -117,7 +117,15 @@ func (o object) get(name string) gjson.Result {
 	return gjson.Result{}
 }
 
-func (o object) object(name string) object { return objectOf(o.get(name)) }
+// object merges repeated objects, as runc does.
+func (o object) object(name string) (merged object) {
+	for _, m := range o {
+		if strings.EqualFold(m.key, name) {
+			merged = append(merged, objectOf(gjson.Parse(m.text))...)
+		}
+	}
+	return merged
+}
 
 func (o object) strings(name string) []string {
 	return listOf(o.get(name), gjson.Result.String).values()

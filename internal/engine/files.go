@@ -161,6 +161,19 @@ func (f *Files) Type(untrustedPath string) (fs.FileMode, bool) {
 	return fs.ModeIrregular, false
 }
 
+// Real implements image.Files. docker tells only where a last link leads.
+func (f *Files) Real(untrustedPath string) string {
+	if untrustedPath == "/" {
+		return "/"
+	}
+	if dir := f.Real(path.Dir(untrustedPath)); dir != "" {
+		if name, st := f.follow(path.Join(dir, path.Base(untrustedPath))); st != nil {
+			return name
+		}
+	}
+	return ""
+}
+
 // maxDownload bounds the time and room that an image can take up. Its largest
 // file of interest, a compat libcuda, is about a tenth of this.
 const maxDownload = 1 << 30

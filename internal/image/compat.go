@@ -18,7 +18,7 @@ const libcuda = "libcuda.so.1"
 func (p *planner) chooseCompat(host policy.Host, grant policy.Grant) []string {
 	const mostNames = 256
 	names, err := p.Files.List(driver.ImageCompatDir, mostNames)
-	if _, covered := p.MountOver(driver.ImageCompatDir); err != nil || covered {
+	if err != nil || p.mountsChange(driver.ImageCompatDir) {
 		return nil
 	}
 	slices.Sort(names)

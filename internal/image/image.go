@@ -11,8 +11,6 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"slices"
-	"strings"
 	"syscall"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
@@ -25,8 +23,8 @@ const (
 	// DriverDir is where the driver is mounted. It is not /usr/local/nvidia,
 	// which CUDA images put in LD_LIBRARY_PATH, ahead of forward compatibility.
 	DriverDir = "/usr/lib/gpurun"
-	// spareDriverDir serves where that mount point cannot be made. Every
-	// container has a fresh, writable /dev.
+	// spareDriverDir serves where that mount point cannot be made. Engines
+	// give a container a writable /dev.
 	spareDriverDir = "/dev/gpurun"
 )
 
@@ -38,6 +36,8 @@ func InDriverDir(path string) bool { return within(path, DriverDir) || within(pa
 type Files interface {
 	// Type returns the type bits of a path, without following its last link.
 	Type(untrustedPath string) (mode fs.FileMode, exists bool)
+	// Real returns a clean path with every link followed, or "" if it leads nowhere.
+	Real(untrustedPath string) string
 	// Open opens a regular file, and nothing else.
 	Open(untrustedPath string) (File, error)
 	// List returns up to limit names in a folder.
@@ -59,6 +59,8 @@ type Container struct {
 	Writable bool
 	Mounts   []specs.Mount
 	Env      policy.Env
+	// EnvIsFinal rules out the changes to it that are only precautions.
+	EnvIsFinal bool
 }
 
 // An Edit changes one path in the container's layer.
@@ -90,6 +92,8 @@ type planner struct {
 	Container
 	set driver.Set
 	out Delivery
+	// realMounts are the mounts' destinations with every link followed.
+	realMounts []string
 }
 
 // Plan works out the delivery of a set into a container.
@@ -114,57 +118,6 @@ func Plan(c Container, set driver.Set, host policy.Host, grant policy.Grant) (De
 		p.out.Edits = append(p.out.Edits, Edit{Path: DriverDir, IsDir: true})
 	}
 	return p.out, nil
-}
-
-// CanMountAt reports whether a folder can be mounted at dir without touching a
-// volume of the user's or following a link of the image's.
-func (c Container) CanMountAt(dir string) bool {
-	if mount, covered := c.MountOver(dir); covered {
-		return mount.Destination == DriverDir ||
-			mount.Type == "tmpfs" && mount.Destination != dir && !slices.Contains(mount.Options, "ro")
-	}
-	mode, exists := c.Files.Type(dir)
-	return mode.IsDir() || !exists && c.Writable
-}
-
-// usualLinks are folders that most images have under two names.
-var usualLinks = []struct{ link, target string }{{"/bin", "/usr/bin"}, {"/lib", "/usr/lib"}, {"/var/run", "/run"}}
-
-// MountOver returns the mount that hides the image's own path, if any.
-func (c Container) MountOver(path string) (specs.Mount, bool) {
-	for _, mount := range slices.Backward(c.Mounts) {
-		if within(path, mount.Destination) || c.withinByLink(path, mount.Destination) {
-			return mount, true
-		}
-	}
-	return specs.Mount{}, false
-}
-
-func (c Container) withinByLink(path, dir string) bool {
-	for _, usual := range usualLinks {
-		follow := func(name string) string {
-			if within(name, usual.link) {
-				return usual.target + name[len(usual.link):]
-			}
-			return name
-		}
-		if within(follow(path), follow(dir)) {
-			mode, _ := c.Files.Type(usual.link)
-			return mode == fs.ModeSymlink
-		}
-	}
-	return false
-}
-
-// canWrite reports whether the container would see a path written in its layer.
-func (c Container) canWrite(path string) bool {
-	_, covered := c.MountOver(path)
-	return c.Writable && !covered
-}
-
-func within(path, dir string) bool {
-	rest, ok := strings.CutPrefix(path, dir)
-	return ok && (rest == "" || rest[0] == '/')
 }
 
 // Read returns a file of the image, or nil if there is none.

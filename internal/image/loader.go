@@ -9,7 +9,6 @@ import (
 
 	"github.com/gpurun/gpurun/internal/driver"
 	"github.com/gpurun/gpurun/internal/ldcache"
-	"github.com/gpurun/gpurun/policy"
 )
 
 const (
@@ -22,8 +21,7 @@ const (
 	// linkNote lists a link in that file, for the next start to remove.
 	linkNote = "# link "
 
-	libraryPathVariable = "LD_LIBRARY_PATH"
-	maxTextFile         = 1 << 20
+	maxTextFile = 1 << 20
 )
 
 // planLoader makes the driver's libraries win in each place where a loader
@@ -47,7 +45,11 @@ func (p *planner) planLoader(compat []string, links []link) error {
 	if err != nil {
 		return err
 	}
-	p.planLibraryPath(dirs, libraries, cached && muslFinds, compat != nil)
+	if !cached || !muslFinds {
+		p.putFirst(dirs, "the loader's own files cannot be written in this container")
+	} else if reason := cmp.Or(p.findShadow(libraries, compat != nil), p.precaution()); reason != "" {
+		p.putFirst(dirs, reason)
+	}
 	return nil
 }
 
@@ -146,49 +148,6 @@ func (p *planner) planMusl(dirs []string) (bool, error) {
 	own := strings.FieldsFunc(cmp.Or(string(old), "/lib:/usr/local/lib:/usr/lib"), func(r rune) bool { return r == ':' || r == '\n' })
 	p.write(file, old, []byte(strings.Join(slices.Concat(dirs, slices.DeleteFunc(own, InDriverDir)), "\n")+"\n"))
 	return true, err
-}
-
-// planLibraryPath mends LD_LIBRARY_PATH only where it must, since loaders read
-// it before the cache.
-func (p *planner) planLibraryPath(dirs []string, libraries []ldcache.Library, loaderFinds, compatWins bool) {
-	value, _ := p.Env.Lookup(libraryPathVariable)
-	var own []string
-	if value != "" {
-		own = strings.Split(value, ":")
-	}
-	reason := "the loader's own files cannot be written in this container"
-	if loaderFinds {
-		// glibc also splits it at semicolons.
-		reason = p.findShadow(strings.FieldsFunc(value, func(r rune) bool { return r == ':' || r == ';' }), libraries, compatWins)
-	}
-	if reason != "" && len(dirs) > 0 {
-		value = strings.Join(slices.Concat(dirs, slices.DeleteFunc(own, InDriverDir)), ":")
-		p.out.Env = append(p.out.Env, policy.Setting{Name: libraryPathVariable, Value: value, Reason: reason})
-	}
-}
-
-// findShadow says which of dirs would hide one of the driver's libraries, if any.
-func (p *planner) findShadow(dirs []string, libraries []ldcache.Library, compatWins bool) string {
-	const mostSearched = 32
-	if len(dirs) > mostSearched {
-		return "it names too many folders to search them for another driver"
-	}
-	for _, dir := range dirs {
-		if dir = path.Join("/", dir); InDriverDir(dir) {
-			return "it names gpurun's folders, whose order depends on the host"
-		}
-		// Loaders pass over missing folders, such as CUDA images' /usr/local/nvidia.
-		if _, exists := p.Files.Type(dir); !exists || compatWins && dir == driver.ImageCompatDir {
-			continue
-		}
-		for _, library := range libraries {
-			if _, exists := p.Files.Type(path.Join(dir, library.Name)); exists {
-				p.out.Shadow = "the image's " + policy.Plain(path.Join(dir, library.Name)) + " would hide the driver's"
-				return p.out.Shadow
-			}
-		}
-	}
-	return ""
 }
 
 func (p *planner) write(path string, old, content []byte) {

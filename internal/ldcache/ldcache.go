@@ -88,13 +88,15 @@ func Parse(data []byte) (Cache, error) {
 		return Cache{}, ErrCorrupt
 	}
 	var c Cache
-	var okEntries, okStrings bool
-	c.entries, okEntries = span(data, headerSize, uint64(le.Uint32(data[countAt:]))*entrySize)
-	c.stringsAt = uint32(headerSize + len(c.entries))
-	c.strings, okStrings = span(data, uint64(c.stringsAt), uint64(le.Uint32(data[stringsSizeAt:])))
-	if !okEntries || !okStrings || !c.readExtensions(file, le.Uint32(data[extensionAt:])) {
+	var ok bool
+	if c.entries, ok = span(data, headerSize, uint64(le.Uint32(data[countAt:]))*entrySize); !ok {
 		return Cache{}, ErrCorrupt
 	}
+	// The loader never reads the table's size, and does without damaged extensions.
+	c.stringsAt = uint32(headerSize + len(c.entries))
+	c.strings = data[c.stringsAt:]
+	c.strings = c.strings[:min(int(le.Uint32(data[stringsSizeAt:])), len(c.strings))]
+	c.extensions = readExtensions(file, le.Uint32(data[extensionAt:]))
 	return c.checked()
 }
 
@@ -106,27 +108,24 @@ func fromOld(entries, strings []byte) (Cache, error) {
 	return c.checked()
 }
 
-func (c *Cache) readExtensions(file []byte, at uint32) bool {
-	if at == 0 {
-		return true
-	}
+func readExtensions(file []byte, at uint32) (extensions []extension) {
 	const directorySize, sectionSize, mostSections = 8, 16, 16
 	directory, ok := span(file, uint64(at), directorySize)
 	if !ok || le.Uint32(directory) != extensionMagic || le.Uint32(directory[4:]) > mostSections {
-		return false
+		return nil
 	}
 	for i := range uint64(le.Uint32(directory[4:])) {
 		section, ok := span(file, uint64(at)+directorySize+i*sectionSize, sectionSize)
 		if !ok {
-			return false
+			return nil
 		}
 		e := extension{tag: le.Uint32(section), flags: le.Uint32(section[4:])}
 		if e.data, ok = span(file, uint64(le.Uint32(section[8:])), uint64(le.Uint32(section[12:]))); !ok || len(e.data) > maxPath {
-			return false
+			return nil
 		}
-		c.extensions = append(c.extensions, e)
+		extensions = append(extensions, e)
 	}
-	return true
+	return extensions
 }
 
 func (c Cache) checked() (Cache, error) {

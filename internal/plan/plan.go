@@ -92,11 +92,11 @@ type Root interface {
 
 // ContainerOf describes the container of a spec, whose root is open.
 func ContainerOf(s *spec.Spec, root Root) Container {
-	uid, _ := s.RootOwner()
+	uid, _, stated := s.RootOwner()
 	return Container{
 		Container: image.Container{Files: root, Writable: root.Writable(), Mounts: s.Mounts(), Env: s.Env()},
 		Resources: s.Resources(),
-		mapped:    uid != 0,
+		mapped:    uid != 0 || !stated,
 	}
 }
 

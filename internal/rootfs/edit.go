@@ -15,6 +15,13 @@ import (
 // An Owner is the container's root user, in the host's ids.
 type Owner struct{ UID, GID int }
 
+// Owner returns who owns the root folder itself.
+func (r *Root) Owner() Owner {
+	var st unix.Stat_t
+	_ = unix.Fstat(fd(r.handle), &st) // the handle is open
+	return Owner{UID: int(st.Uid), GID: int(st.Gid)}
+}
+
 // keptSuffix marks a file of the image's that a link has displaced. The root
 // may be a folder of the user's rather than a layer, so nothing is destroyed.
 const keptSuffix = ".before-gpurun"

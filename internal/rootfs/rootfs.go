@@ -13,6 +13,7 @@ import (
 	"os"
 	"path"
 	"strconv"
+	"strings"
 
 	pathrs "github.com/cyphar/filepath-securejoin/pathrs-lite"
 	"golang.org/x/sys/unix"
@@ -110,6 +111,22 @@ func (r *Root) Type(untrustedPath string) (fs.FileMode, bool) {
 	}
 }
 
+// Real returns a path with every link followed, or "" if it leads nowhere.
+func (r *Root) Real(untrustedPath string) string {
+	handle, err := r.resolve(untrustedPath)
+	if err != nil {
+		return ""
+	}
+	defer handle.Close()
+	// A name that cannot be read is empty, and so matches no mount.
+	root, _ := os.Readlink(procPath(r.handle))
+	name, _ := os.Readlink(procPath(handle))
+	return strings.TrimPrefix(name, strings.TrimSuffix(root, "/"))
+}
+
+// procPath names a handle in the host's /proc.
+func procPath(handle *os.File) string { return "/proc/self/fd/" + strconv.Itoa(fd(handle)) }
+
 type file struct {
 	*os.File
 	size int64
@@ -134,8 +151,8 @@ func (r *Root) Open(untrustedPath string) (image.File, error) {
 	if !info.Mode().IsRegular() {
 		return nil, errNotRegular
 	}
-	// This is the host's /proc. O_NONBLOCK keeps a lease from stalling the open.
-	opened, err := unix.Open("/proc/self/fd/"+strconv.Itoa(fd(handle)), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	// O_NONBLOCK keeps a lease from stalling the open.
+	opened, err := unix.Open(procPath(handle), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
 	}

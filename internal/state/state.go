@@ -46,7 +46,9 @@ func Replace(path string, content []byte, mode fs.FileMode) error {
 
 // ReplaceWith is Replace for a file that fill writes.
 func ReplaceWith(path string, fill func(*os.File) error) error {
-	file, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".")
+	// Dir would clean the path, which changes where ".." after a link leads.
+	dir, name := filepath.Split(path)
+	file, err := os.CreateTemp(dir+".", "."+name+".")
 	if err != nil {
 		return err
 	}

@@ -1,0 +1,80 @@
+package image
+
+import (
+	"io/fs"
+	"slices"
+	"strings"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// CanMountAt reports whether a folder can be mounted at dir without touching a
+// volume of the user's or following a link of the image's.
+func (c Container) CanMountAt(dir string) bool {
+	if mount, covered := c.MountOver(dir); covered {
+		return mount.Destination == DriverDir ||
+			mount.Type == "tmpfs" && mount.Destination != dir && !slices.Contains(mount.Options, "ro")
+	}
+	mode, exists := c.Files.Type(dir)
+	return mode.IsDir() || !exists && c.Writable
+}
+
+// usualLinks are folders that most images have under two names.
+var usualLinks = []struct{ link, target string }{{"/bin", "/usr/bin"}, {"/lib", "/usr/lib"}, {"/var/run", "/run"}}
+
+// MountOver returns the mount that hides the image's own path, if any.
+func (c Container) MountOver(path string) (specs.Mount, bool) {
+	for _, mount := range slices.Backward(c.Mounts) {
+		if within(path, mount.Destination) || c.withinByLink(path, mount.Destination) {
+			return mount, true
+		}
+	}
+	return specs.Mount{}, false
+}
+
+func (c Container) withinByLink(path, dir string) bool {
+	for _, usual := range usualLinks {
+		follow := func(name string) string {
+			if within(name, usual.link) {
+				return usual.target + name[len(usual.link):]
+			}
+			return name
+		}
+		if within(follow(path), follow(dir)) {
+			mode, _ := c.Files.Type(usual.link)
+			return mode == fs.ModeSymlink
+		}
+	}
+	return false
+}
+
+// mountsChange reports whether the container may see other files in a folder
+// than the image has: a mount is at, above or below it, under any name.
+func (p *planner) mountsChange(dir string) bool {
+	if _, covered := p.MountOver(dir); covered {
+		return true
+	}
+	if dir = p.Files.Real(dir); dir == "" {
+		return false
+	}
+	if p.realMounts == nil {
+		for _, mount := range p.Mounts {
+			// Most mounts are the kernel's own, and each look takes time.
+			if !slices.ContainsFunc([]string{"/dev", "/proc", "/sys"}, func(own string) bool { return within(mount.Destination, own) }) {
+				p.realMounts = append(p.realMounts, p.Files.Real(mount.Destination))
+			}
+		}
+	}
+	return slices.ContainsFunc(p.realMounts, func(mount string) bool { return mount != "" && (within(dir, mount) || within(mount, dir)) })
+}
+
+// canWrite reports whether the container would see a path written in its layer.
+func (c Container) canWrite(path string) bool {
+	_, covered := c.MountOver(path)
+	return c.Writable && !covered
+}
+
+func within(path, dir string) bool {
+	rest, ok := strings.CutPrefix(path, dir)
+	return ok && (rest == "" || rest[0] == '/')
+}
