@@ -105,6 +105,25 @@ func TestWrapperBadInput(t *testing.T) {
 	host.Set("runtime", nil)
 }
 
+// Engines ask the kernel to kill the runtime if they die. That is a setting of
+// one thread, and a cold start waits long enough to wake on another.
+func TestTheRuntimeStillDiesWithItsEngine(t *testing.T) {
+	t.Parallel()
+	host, setpriv := harness.NewHost(t, "v100"), harness.Need(t, "setpriv")
+	runtime := filepath.Join(host.Dir, "runtime")
+	harness.Must(t, os.WriteFile(runtime, []byte("#!/bin/sh\nexec "+setpriv+" --dump\n"), 0o755))
+	host.Set("runtime", runtime)
+	bundle := host.Bundle(firstGPU)
+	for range 20 {
+		harness.Must(t, os.RemoveAll(host.StateDir))
+		bundle.Save("true")
+		create := append([]string{"--pdeathsig=KILL"}, bundle.Args("create", "--bundle", bundle.Dir, bundle.ID)...)
+		if got := host.Run(host.Command(setpriv, create...)).OK(); !strings.Contains(got, "Parent death signal: KILL") {
+			t.Fatal(got)
+		}
+	}
+}
+
 func TestWrapperInstalledAsRunc(t *testing.T) {
 	t.Parallel()
 	host := harness.NewHost(t, "v100")

@@ -5,9 +5,14 @@ package main
 import (
 	"fmt"
 	"os"
+	"runtime"
 
 	"github.com/gpurun/gpurun/hook"
 )
+
+// The runtime must replace the first thread: only that one has the signal that
+// an engine asked to be sent if it dies.
+func init() { runtime.LockOSThread() }
 
 func main() {
 	fmt.Fprintln(os.Stderr, hook.Message(hook.Wrap(os.Args[1:])))
