@@ -15,9 +15,12 @@ AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)
 .PHONY: build test lint fuzz clean
 
 # Every start runs the wrapper and the hook, so they are static and hold no NVML.
+# They seldom collect garbage, and Go 1.26's new collector touches more pages at start.
+LEAN = $(if $(filter go1.26%,$(shell go env GOVERSION)),GOEXPERIMENT=nogreenteagc)
 build:
-	CGO_ENABLED=0 $(GOBUILD) -o $(BIN)/ ./cmd/gpurun-runtime ./cmd/gpurun-hook ./cmd/gpurun-nri
-	CGO_ENABLED=1 $(GOBUILD) -o $(BIN)/ ./cmd/gpurun
+	CGO_ENABLED=0 $(LEAN) $(GOBUILD) -o $(BIN)/ ./cmd/gpurun-runtime ./cmd/gpurun-hook
+	CGO_ENABLED=0 $(GOBUILD) -o $(BIN)/ ./cmd/gpurun-nri
+	CGO_ENABLED=1 $(GOBUILD) -tags urfave_cli_no_docs -o $(BIN)/ ./cmd/gpurun
 
 test:
 	integration/deps.sh test

@@ -5,6 +5,7 @@ bench: bench-start ## Measure start times and triage; PEER_DIR adds NVIDIA's too
 # BENCH takes the program's flags, as in BENCH='-run Small -rounds 500'.
 bench-start:
 	@integration/deps.sh test
-	@$(MAKE) --no-print-directory build
+	@$(MAKE) --no-print-directory build BIN=.cache/bench-programs
+	@CGO_ENABLED=0 $(LEAN) $(GOBUILD) -o .cache/bench-programs/ ./integration/bench/empty
 	@CGO_ENABLED=0 go build -buildvcs=false -o .cache/bench ./integration/bench
-	@$(AS_ROOT) unshare --mount --propagation private .cache/bench $(BENCH)
+	@$(AS_ROOT) unshare --mount --propagation private .cache/bench -programs .cache/bench-programs $(BENCH)

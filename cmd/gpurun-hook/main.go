@@ -1,4 +1,9 @@
 // Command gpurun-hook is gpurun as an OCI hook.
+//
+// It lives for a millisecond, so Go's runtime is spared the upkeep of a server.
+//
+//go:debug updatemaxprocs=0
+//go:debug decoratemappings=0
 package main
 
 import (

@@ -29,6 +29,14 @@ func (b *bench) header(title, baseline string) {
 	printHeader(columns...)
 }
 
+func (b *bench) headerWithFloor(title, baseline string) {
+	columns := []string{title, "Rounds", baseline, "gpurun adds", "The floor adds"}
+	if b.peer != "" {
+		columns = append(columns, "Toolkit adds", "Ratio", "The floor's ratio")
+	}
+	printHeader(columns...)
+}
+
 func printHeader(columns ...string) {
 	fmt.Println()
 	printRow(columns...)
@@ -37,23 +45,27 @@ func printHeader(columns ...string) {
 
 func printRow(cells ...string) { fmt.Println("|", strings.Join(cells, " | "), "|") }
 
-// compare prints one row. peer may be nil.
-func (b *bench) compare(name string, rounds int, bare, gpurun, peer trial) {
+// compare prints one row. peer may be nil. floor is for a table with that column.
+func (b *bench) compare(name string, rounds int, bare, gpurun, peer trial, floor ...trial) {
 	if !b.only.MatchString(name) {
 		return
 	}
-	trials := []trial{bare, gpurun}
+	trials := append([]trial{bare, gpurun}, floor...)
+	own := len(trials)
 	if peer != nil && b.peer != "" {
 		trials = append(trials, peer)
 	}
 	results := measure(rounds, trials...)
-	own := results[1].minus(results[0])
-	cells := []string{name, fmt.Sprint(max(rounds, fewestRounds)), results[0].String(), own.String()}
-	if len(results) > 2 {
-		theirs := results[2].minus(results[0])
-		cells = append(cells, theirs.String(), fmt.Sprintf("%.3f", own.mean/theirs.mean))
+	cells := []string{name, fmt.Sprint(max(rounds, fewestRounds)), results[0].String()}
+	for _, result := range results[1:] {
+		cells = append(cells, result.minus(results[0]).String())
+	}
+	if len(results) > own {
+		for _, result := range results[1:own] {
+			cells = append(cells, fmt.Sprintf("%.3f", result.minus(results[0]).mean/results[own].minus(results[0]).mean))
+		}
 	} else if b.peer != "" {
-		cells = append(cells, "", "")
+		cells = append(cells, make([]string, own)...)
 	}
 	printRow(cells...)
 }

@@ -27,6 +27,8 @@ type start struct {
 	// shape changes the bundle, and precreate sends it through that hook.
 	shape     func(*harness.Bundle)
 	precreate bool
+	// edited does the same before the clock starts.
+	edited bool
 }
 
 func (b *bench) starts() {
@@ -37,22 +39,26 @@ func (b *bench) starts() {
 	many := start{host: sixteen, image: small.image, env: []string{"NVIDIA_VISIBLE_DEVICES=all"}, gpus: 16}
 	const everything = "NVIDIA_DRIVER_CAPABILITIES=all"
 
-	b.header("`runc create` + `start`", "Bare runc")
+	// runc's own time scatters, so a ratio near its target needs many rounds.
+	closely := 6 * b.rounds
+	b.headerWithFloor("`runc create` + `start`", "Bare runc")
 	for _, c := range []struct {
-		name string
+		name   string
+		rounds int
 		start
 	}{
-		{"Small image", small},
-		{"Large image, longest requirement", large},
-		{"Small image, `all` capabilities", small.with(everything)},
-		{"Large image, `all` capabilities", large.with(everything)},
-		{"16 GPUs", many},
-		{"16 GPUs, `all` capabilities", many.with(everything)},
-		{"No GPU", start{host: one, image: small.image}},
+		{"Small image", closely, small},
+		{"Large image, longest requirement", b.rounds, large},
+		{"Small image, `all` capabilities", b.rounds, small.with(everything)},
+		{"Large image, `all` capabilities", b.rounds, large.with(everything)},
+		{"16 GPUs", b.rounds, many},
+		{"16 GPUs, `all` capabilities", b.rounds, many.with(everything)},
+		{"No GPU", closely, start{host: one, image: small.image}},
 	} {
-		b.compare(c.name, b.rounds, b.bare(c.start), b.wrapped(c.start), b.peerWrapped(c.start))
+		b.compare(c.name, c.rounds, b.bare(c.start), b.wrapped(c.start), b.peerWrapped(c.start), b.floor(c.start))
 	}
 
+	b.header("Other starts of the small image", "Bare runc")
 	b.must(one.Sim.AllocateShared(podsOnRecord))
 	pod := small
 	pod.shape = func(bundle *harness.Bundle) {
@@ -96,6 +102,13 @@ func (b *bench) bare(s start) trial {
 func (b *bench) wrapped(s start) trial     { return b.under(s.host.Program("gpurun-runtime"), s) }
 func (b *bench) peerWrapped(s start) trial { return b.under(b.peerRuntime(), s) }
 
+// floor is what no wrapper in Go can beat: gpurun's edits made beforehand, and a
+// program that only becomes runc.
+func (b *bench) floor(s start) trial {
+	s.edited = true
+	return b.under(s.host.Program("empty"), s)
+}
+
 // under times create and start, on a new layer as an engine would give. The
 // container waits until the clock has stopped, and then shows what it got.
 func (b *bench) under(runtime string, s start) trial {
@@ -111,11 +124,12 @@ func (b *bench) under(runtime string, s start) trial {
 		create.Stdin, create.Stdout, create.Stderr = stdin, stdout, stdout
 		launch := b.command(s, bundle.Args("start", bundle.ID))
 
+		if s.edited {
+			b.precreate(s.host, bundle)
+		}
 		started := time.Now()
 		if s.precreate {
-			text, err := os.ReadFile(bundle.ConfigPath())
-			b.must(errors.Join(err, os.Remove(bundle.ConfigPath())))
-			b.must(os.WriteFile(bundle.ConfigPath(), []byte(s.host.Hook("precreate", string(text)).OK()), 0o644))
+			b.precreate(s.host, bundle)
 		}
 		err := errors.Join(create.Run(), launch.Run())
 		took := time.Since(started)
@@ -134,9 +148,16 @@ func (b *bench) under(runtime string, s start) trial {
 	}
 }
 
+func (b *bench) precreate(host *harness.Host, bundle *harness.Bundle) {
+	text, err := os.ReadFile(bundle.ConfigPath())
+	b.must(errors.Join(err, os.Remove(bundle.ConfigPath())))
+	b.must(os.WriteFile(bundle.ConfigPath(), []byte(host.Hook("precreate", string(text)).OK()), 0o644))
+}
+
 func (b *bench) command(s start, args []string) *exec.Cmd {
 	cmd := s.host.Command(args[0], args[1:]...)
-	cmd.Env = append(cmd.Env, "XDG_CONFIG_HOME="+s.host.Dir) // for the peer's settings
+	// The peer's settings, and the empty wrapper's.
+	cmd.Env = append(cmd.Env, "XDG_CONFIG_HOME="+s.host.Dir, "RUNTIME="+harness.Need(b.t, "runc"))
 	return cmd
 }
 

@@ -134,7 +134,7 @@ func (c Cache) appendExtensions(out []byte, shift uint32) []byte {
 // come after any other character.
 func compareNames(a, b string) int {
 	for a != "" || b != "" {
-		restA, restB := strings.TrimLeft(a, "0123456789"), strings.TrimLeft(b, "0123456789")
+		restA, restB := afterDigits(a), afterDigits(b)
 		digitsA, digitsB := a[:len(a)-len(restA)], b[:len(b)-len(restB)]
 		switch {
 		case digitsA != "" && digitsB != "":
@@ -152,6 +152,13 @@ func compareNames(a, b string) int {
 		}
 	}
 	return 0
+}
+
+func afterDigits(s string) string {
+	for s != "" && '0' <= s[0] && s[0] <= '9' {
+		s = s[1:]
+	}
+	return s
 }
 
 // firstChar reads a string as C does, where char is signed except on Arm.

@@ -4,7 +4,6 @@ package state
 
 import (
 	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"hash/fnv"
@@ -13,6 +12,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/shamaton/msgpack/v3"
 	"golang.org/x/sys/unix"
 )
 
@@ -70,16 +70,17 @@ func Digest(text []byte) string {
 }
 
 // Recall reads what Remember wrote. A missing or damaged file is a cache miss.
+// It is MessagePack because JSON took a tenth of a warm start's work.
 func Recall[T any](path string) (value T, ok bool) {
 	text, err := os.ReadFile(path)
 	digest, body, _ := bytes.Cut(text, []byte("\n"))
-	return value, err == nil && string(digest) == Digest(body) && json.Unmarshal(body, &value) == nil
+	return value, err == nil && string(digest) == Digest(body) && msgpack.Unmarshal(body, &value) == nil
 }
 
 // Remember caches a value. A full or read-only disk only makes the next start
 // slower, so it reports nothing.
 func Remember[T any](path string, value T) {
-	if body, err := json.Marshal(value); err == nil && MkdirAll(filepath.Dir(path)) == nil {
+	if body, err := msgpack.Marshal(value); err == nil && MkdirAll(filepath.Dir(path)) == nil {
 		_ = Replace(path, append([]byte(Digest(body)+"\n"), body...), 0o644)
 	}
 }
