@@ -20,6 +20,7 @@ var (
 	nriDisable   = nriPlugin.with("disable")
 	nriValidate  = nriPlugin.with("default_validator", "enable")
 	nriRequired  = nriPlugin.with("default_validator", "required_plugins")
+	nriNoHooks   = nriPlugin.with("default_validator", "reject_oci_hook_adjustment")
 	nriTolerance = nriPlugin.with("default_validator", "tolerate_missing_plugins_annotation")
 )
 
@@ -36,6 +37,9 @@ func (p *Plan) requireNRI(files layers, want table) (table, error) {
 	}
 
 	effective := files.effective(wholeFile)
+	if lookup[bool](effective, nriNoHooks...) {
+		return nil, errors.New("containerd's reject_oci_hook_adjustment would refuse the hook that the plugin adds; turn it off, or leave out --nri and use the RuntimeClass")
+	}
 	annotation := cmp.Or(lookup[string](effective, nriTolerance...), TolerateAnnotation)
 	if err := p.machine.checkStaticPods(annotation); err != nil {
 		return nil, err

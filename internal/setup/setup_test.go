@@ -340,6 +340,11 @@ func TestNRIDoesNotLockANodeOut(t *testing.T) {
 	equal(t, refused(), true)
 	put(t, m.Root+"/etc/systemd/system/multi-user.target.wants/gpurun-nri.service", "")
 	equal(t, refused(), false)
+	config := m.Target(Containerd).Config
+	put(t, config, "version = 3\n[plugins.'io.containerd.nri.v1.nri'.default_validator]\nreject_oci_hook_adjustment = true\n")
+	equal(t, refused(), true)
+	put(t, config, "version = 3\n")
+	equal(t, refused(), false)
 	put(t, m.BinDir+"/containerd", "#!/bin/sh\necho version = 2\n")
 	equal(t, refused(), true)
 }
