@@ -207,6 +207,11 @@ func (f *finder) look(n node) (spec.Device, bool) {
 	return spec.Device{}, false
 }
 
+// NumberLink returns the path by which systemd looks for a node.
+func NumberLink(hostRoot string, device spec.Device) string {
+	return filepath.Join(hostRoot, fmt.Sprintf("dev/char/%d:%d", device.Major, device.Minor))
+}
+
 // LinkByNumber makes the /dev/char links that NVIDIA's nodes lack. systemd looks
 // a container's devices up there when it reloads, and shuts out those it cannot
 // find. Only root can make them; "gpurun doctor" reports any that are missing.
@@ -215,7 +220,7 @@ func LinkByNumber(hostRoot string, devices []spec.Device) {
 	_ = state.MkdirAll(dir)
 	for _, device := range devices {
 		if target, err := filepath.Rel(dir, device.HostPath); err == nil {
-			_ = os.Symlink(target, fmt.Sprintf("%s/%d:%d", dir, device.Major, device.Minor))
+			_ = os.Symlink(target, NumberLink(hostRoot, device))
 		}
 	}
 }

@@ -110,7 +110,7 @@ func (e *exam) checkCharLinks() {
 	var missing []string
 	for _, node := range e.nodes {
 		var linked unix.Stat_t
-		link := e.path(fmt.Sprintf("dev/char/%d:%d", node.Major, node.Minor))
+		link := devices.NumberLink(e.Config.HostRoot, node)
 		if unix.Stat(link, &linked) != nil || linked.Rdev != unix.Mkdev(uint32(node.Major), uint32(node.Minor)) {
 			missing = append(missing, link)
 		}
