@@ -44,7 +44,7 @@ func (p *pass) finishImage(s *spec.Spec, root *rootfs.Root, decision plan.Decisi
 		decision = forCDI
 	}
 	container := plan.ContainerOf(s, root)
-	container.EnvIsFinal = true
+	container.NoPrecautions = true
 	edits, err := decision.Plan(container)
 	if err != nil {
 		return err

@@ -79,6 +79,11 @@ func TestACompatDriverUnderAMountLoses(t *testing.T) {
 		addCompat(t, host, bundle.Rootfs, "570.86.10", 550)
 		wantLibCUDA(t, bundle.Probe(), hostLibCUDA)
 	}
+	beside := host.Bundle(firstGPU).Mount(harness.TempDir(t), "/usr/local/cuda/compat/extra")
+	addCompat(t, host, beside.Rootfs, "570.86.10", 550)
+	for range 2 {
+		wantLibCUDA(t, beside.Probe(), compatDir+"/libcuda.so.570.86.10")
+	}
 }
 
 func TestTheCompatChoiceIsMadeAnewAtEachStart(t *testing.T) {

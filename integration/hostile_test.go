@@ -247,13 +247,14 @@ func TestAnImageMadeToBeSlow(t *testing.T) {
 	for i := range chain {
 		bundle.Rootfs.Link(fmt.Sprint("chain", i), fmt.Sprint(strings.Repeat("usr/../", 580), "chain", i+1))
 	}
+	bundle.Rootfs.Write(fmt.Sprint("chain", chain, "/x"), "x")
 	var dirs, notes string
 	for i := range 250 {
 		bundle.Rootfs.Write(fmt.Sprintf("%s/lib%d.so.1", compatDir, i), "x")
 		bundle.Rootfs.Link(fmt.Sprint("dir", i), "chain0")
 		notes += fmt.Sprintf("# link /dir%d/x\n", i)
 		if i < 32 {
-			dirs += fmt.Sprintf(":/dir%d", i)
+			dirs += fmt.Sprintf(":/dir%d", i) + strings.Repeat("/x", 11)
 		}
 	}
 	bundle.Rootfs.Write("etc/ld.so.conf.d/0-0000-gpurun.conf", notes)

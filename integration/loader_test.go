@@ -68,16 +68,18 @@ func TestAStubLosesHoweverTheLibraryPathLeadsToIt(t *testing.T) {
 		{"/app", "app/glibc-hwcaps/x86-64-v2"},
 		{"/volume/stubs", ""},
 		{"/link/stubs", ""},
+		{"/dangling", ""},
 	} {
 		bundle, volume := host.Bundle(firstGPU, "LD_LIBRARY_PATH="+c.value), harness.TempDir(t)
 		bundle.Spec.Process.Cwd = "/app"
 		bundle.Rootfs.Write("opt/cuda/version", "12")
 		bundle.Rootfs.Link("cuda", "opt/cuda")
 		bundle.Rootfs.Link("link", "volume")
+		bundle.Rootfs.Link("dangling", "volume/stubs")
+		bundle.Rootfs.Write("volume/other", "x")
 		stub := bundle.Rootfs.Path(c.stubDir + "/libcuda.so.1")
 		if c.stubDir == "" {
 			stub = volume + "/stubs/libcuda.so.1"
-			bundle.Rootfs.Write("volume/stubs/other", "x")
 			bundle.Mount(volume, "/volume")
 		}
 		harness.Must(t, simdriver.WriteStub(stub))
@@ -85,6 +87,14 @@ func TestAStubLosesHoweverTheLibraryPathLeadsToIt(t *testing.T) {
 			t.Errorf("%s: libcuda is %q", c.value, got)
 		}
 	}
+}
+
+func TestAStubThatIsMountedByItselfLoses(t *testing.T) {
+	t.Parallel()
+	stub := harness.TempDir(t) + "/stub"
+	harness.Must(t, simdriver.WriteStub(stub))
+	bundle := harness.NewHost(t, "a100x8").Bundle(firstGPU, "LD_LIBRARY_PATH=/opt/lib").Mount(stub, "/opt/lib/libcuda.so.1")
+	wantLibCUDA(t, bundle.Probe(), hostLibCUDA)
 }
 
 func TestTheDriverOutlastsLdconfigWithMountedSettings(t *testing.T) {
@@ -115,7 +125,11 @@ func TestAHarmlessLibraryPathIsLeftAlone(t *testing.T) {
 	t.Parallel()
 	const value = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64:/usr/lib"
 	bundle := harness.NewHost(t, "a100x8").Bundle(firstGPU, "LD_LIBRARY_PATH="+value)
-	if got := bundle.Run("sh", "-c", "echo $LD_LIBRARY_PATH").OK(); got != value {
-		t.Errorf("LD_LIBRARY_PATH became %s", got)
+	bundle.Mount(harness.TempDir(t), "/usr/lib/plugins")
+	// The first start makes the mount point.
+	for range 2 {
+		if got := bundle.Run("sh", "-c", "echo $LD_LIBRARY_PATH").OK(); got != value {
+			t.Errorf("LD_LIBRARY_PATH became %s", got)
+		}
 	}
 }

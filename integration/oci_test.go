@@ -48,7 +48,7 @@ func TestARuleThatRuntimesReadDifferentlyIsRefused(t *testing.T) {
 	plain.Run("true").OK()
 }
 
-func TestTheSpecsOwnNodeStaysOpenWithNoRules(t *testing.T) {
+func TestTheSpecsOwnNodeStaysAsOpenAsItsRuleSays(t *testing.T) {
 	t.Parallel()
 	host := harness.NewHost(t, "a100x8")
 	bundle := host.Bundle(firstGPU)
@@ -58,6 +58,9 @@ func TestTheSpecsOwnNodeStaysOpenWithNoRules(t *testing.T) {
 	if got := underCrun(t, host, bundle, "sh", "-c", "true </dev/own"); !strings.Contains(got.Stderr, "No such device") {
 		t.Error(got)
 	}
+	readOnly := specs.LinuxDeviceCgroup{Allow: true, Type: "c", Major: new(int64(195)), Minor: new(int64(254)), Access: "r"}
+	bundle.Spec.Linux.Resources = &specs.LinuxResources{Devices: []specs.LinuxDeviceCgroup{readOnly}}
+	underCrun(t, host, bundle, "sh", "-c", "true >/dev/own").Fails("not permitted")
 }
 
 func TestAJoinedUserNamespaceOwnsWhatIsWritten(t *testing.T) {

@@ -227,9 +227,9 @@ func TestRunOnAnUntouchedDocker(t *testing.T) {
 	d.wantStatus(d.gpurun("--rm", "--gpus=0", harness.Image, "nvidia-smi"), 127).Fails("--gpus device=0")
 	d.wantNoContainers()
 
-	d.gpurun("--name=built", "--gpus", d.host.GPUs()[3].UUID, harness.Image, "true").OK()
+	d.gpurun("--name=built", "-e", "LD_LIBRARY_PATH=:/opt/lib", "--gpus", d.host.GPUs()[3].UUID, harness.Image, "true").OK()
 	d.Do("commit", "built", "localhost/built:1").OK()
-	if env := d.Do("image", "inspect", "--format={{.Config.Env}}", "localhost/built:1").OK(); strings.Contains(env, "VISIBLE_DEVICES") {
+	if env := d.Do("image", "inspect", "--format={{.Config.Env}}", "localhost/built:1").OK(); strings.Contains(env, "VISIBLE_DEVICES") || strings.Contains(env, "gpurun") {
 		t.Errorf("docker commit baked in %s", env)
 	}
 	d.gpurun("--rm", "--gpus=device=5,6", "localhost/built:1", "probe").Shows(5, 6)
@@ -499,4 +499,7 @@ func TestRunWithHostileFilesOnAnUntouchedDocker(t *testing.T) {
 		}
 		d.wantNoContainers()
 	}
+	deep := strings.Repeat("/a", 60000)
+	d.probe("--gpus=device=0", "-e", "LD_LIBRARY_PATH="+deep).Shows(0)
+	d.probe("--gpus=device=0", "-e", "NCCL_CONF_FILE="+deep).Refused("64 levels")
 }

@@ -55,7 +55,8 @@ func (s *Spec) podByMount() (uid, container string) {
 		}
 		// pods/UID/containers/NAME/RANDOM, under a root that is the kubelet's choice.
 		p := strings.Split(mount.value.Source, "/")
-		if p = p[max(0, len(p)-5):]; len(p) == 5 && p[0] == "pods" && p[2] == "containers" && len(p[4]) == randomDigits {
+		if p = p[max(0, len(p)-5):]; len(p) == 5 && p[0] == "pods" && p[2] == "containers" && len(p[4]) == randomDigits &&
+			strings.Trim(p[4], "0123456789abcdef") == "" {
 			return p[1], p[3]
 		}
 	}

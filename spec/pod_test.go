@@ -47,7 +47,7 @@ func TestPodOfASpec(t *testing.T) {
 		"cri-dockerd":                    {rest: mounted("u2/containers/train/0a1b2c3d"), want: &policy.Pod{UID: "u2", Container: "train"}},
 		"annotations before mounts":      {annotations: criContainer, rest: mounted("u2/containers/train/0a1b2c3d"), want: &policy.Pod{Namespace: "kube-system", UID: "u1", Container: "main"}},
 		"a volume named containers":      {rest: mounted("u2/volume-subpaths/containers/train/0")},
-		"a folder like the kubelet's":    {rest: mounted("u2/containers/train/data")},
+		"a folder like the kubelet's":    {rest: mounted("u2/containers/train/datasets")},
 		"a pod of podman's":              {annotations: `"io.kubernetes.cri-o.ContainerType": "container"`},
 	} {
 		if got := podRequest(t, c.annotations, c.rest).Pod; !reflect.DeepEqual(got, c.want) {

@@ -22,7 +22,7 @@ func (s *Spec) rulesAllow(major, minor int64) bool {
 	allows := func(access string) bool {
 		for _, item := range slices.Backward(s.rules.items) {
 			r := item.value
-			if coversEveryDevice(r) || r.Type == "c" && matches(r.Major, major) && matches(r.Minor, minor) && strings.Contains(r.Access, access) {
+			if coversEveryDevice(r) || r.Type == "c" && concerns(r, major, minor) && strings.Contains(r.Access, access) {
 				return r.Allow
 			}
 		}
@@ -37,6 +37,10 @@ func coversEveryDevice(r specs.LinuxDeviceCgroup) bool { return r.Type == "" || 
 
 func matches(rule *int64, number int64) bool { return rule == nil || *rule == -1 || *rule == number }
 
+func concerns(r specs.LinuxDeviceCgroup, major, minor int64) bool {
+	return matches(r.Major, major) && matches(r.Minor, minor)
+}
+
 func concernsGPUs(r specs.LinuxDeviceCgroup) bool {
 	return r.Type == "c" && matches(r.Major, gpuMajor) && strings.ContainsAny(r.Access, "rw")
 }
@@ -46,8 +50,8 @@ func concernsGPUs(r specs.LinuxDeviceCgroup) bool {
 func (s *Spec) unclearRule() string {
 	for _, item := range slices.Backward(s.rules.items) {
 		if r := item.value; coversEveryDevice(r) {
-			narrowed := !matches(r.Major, anyNumber) || !matches(r.Minor, anyNumber) || r.Access != "" && !(strings.Contains(r.Access, "r") && strings.Contains(r.Access, "w"))
-			if r.Allow && narrowed && s.enforcesRules() {
+			readsAndWrites := r.Access == "" || strings.Contains(r.Access, "r") && strings.Contains(r.Access, "w")
+			if whole := readsAndWrites && concerns(r, anyNumber, anyNumber); r.Allow && !whole && s.enforcesRules() {
 				return "a " + ruleNumber(r.Major) + ":" + ruleNumber(r.Minor) + " " + r.Access
 			}
 			break
@@ -69,14 +73,17 @@ func allowRule(kind string, major, minor int64) specs.LinuxDeviceCgroup {
 
 // denyByDefault shuts out the GPUs that no rule allows. runc does that itself,
 // but crun may not, and podman writes no such rule for a container with a user
-// namespace. The spec's other nodes stay open.
+// namespace. The spec's other nodes stay open, unless a rule says how far.
 func (s *Spec) denyByDefault() {
 	if !s.enforcesRules() || s.rules.contains(coversEveryDevice) {
 		return
 	}
 	rules := []specs.LinuxDeviceCgroup{{Access: "rwm"}}
 	for _, d := range s.nodes.values() {
-		if (d.Type == "b" || d.Type == "c") && !strings.HasPrefix(d.Path, gpuNodePrefix) && !isGPU(d.Path, d.Major, d.Minor) {
+		hasRule := s.rules.contains(func(r specs.LinuxDeviceCgroup) bool {
+			return r.Type == d.Type && concerns(r, d.Major, d.Minor) && strings.ContainsAny(r.Access, "rw")
+		})
+		if !hasRule && (d.Type == "b" || d.Type == "c") && !strings.HasPrefix(d.Path, gpuNodePrefix) && !isGPU(d.Path, d.Major, d.Minor) {
 			rules = append(rules, allowRule(d.Type, d.Major, d.Minor))
 		}
 	}

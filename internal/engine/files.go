@@ -128,6 +128,12 @@ func (f *Files) stat(name string) *stat {
 	if known, ok := f.known.Stats[name]; ok {
 		return known
 	}
+	// Each level can take a request of its own.
+	const deepest = 64
+	if strings.Count(name, "/") > deepest {
+		_ = f.fail(name, fmt.Errorf("it is past the limit of %d levels", deepest)) // Close reports it
+		return nil
+	}
 	var found *stat
 	response, err := f.ask(http.MethodHead, name)
 	if err == nil {
@@ -161,15 +167,10 @@ func (f *Files) Type(untrustedPath string) (fs.FileMode, bool) {
 	return fs.ModeIrregular, false
 }
 
-// Real implements image.Files. docker tells only where a last link leads.
-func (f *Files) Real(untrustedPath string) string {
-	if untrustedPath == "/" {
-		return "/"
-	}
-	if dir := f.Real(path.Dir(untrustedPath)); dir != "" {
-		if name, st := f.follow(path.Join(dir, path.Base(untrustedPath))); st != nil {
-			return name
-		}
+// Target implements image.Files.
+func (f *Files) Target(untrustedLink string) string {
+	if name, st := f.follow(untrustedLink); st != nil {
+		return name
 	}
 	return ""
 }

@@ -36,8 +36,8 @@ func InDriverDir(path string) bool { return within(path, DriverDir) || within(pa
 type Files interface {
 	// Type returns the type bits of a path, without following its last link.
 	Type(untrustedPath string) (mode fs.FileMode, exists bool)
-	// Real returns a clean path with every link followed, or "" if it leads nowhere.
-	Real(untrustedPath string) string
+	// Target returns the path at which a link ends, or "" if it leads nowhere.
+	Target(untrustedLink string) string
 	// Open opens a regular file, and nothing else.
 	Open(untrustedPath string) (File, error)
 	// List returns up to limit names in a folder.
@@ -59,8 +59,9 @@ type Container struct {
 	Writable bool
 	Mounts   []specs.Mount
 	Env      policy.Env
-	// EnvIsFinal rules out the changes to it that are only precautions.
-	EnvIsFinal bool
+	// NoPrecautions leaves Env alone unless the driver is seen to lose. It is for
+	// where Env cannot be changed, or a change would last into a committed image.
+	NoPrecautions bool
 }
 
 // An Edit changes one path in the container's layer.
@@ -92,13 +93,15 @@ type planner struct {
 	Container
 	set driver.Set
 	out Delivery
-	// realMounts are the mounts' destinations with every link followed.
-	realMounts []string
+	// mountPlaces are the mounts' destinations with every link followed.
+	mountPlaces []string
+	// targets holds where the links that were followed lead.
+	targets map[string]string
 }
 
 // Plan works out the delivery of a set into a container.
 func Plan(c Container, set driver.Set, host policy.Host, grant policy.Grant) (Delivery, error) {
-	p := planner{Container: c, set: set}
+	p := planner{Container: c, set: set, targets: map[string]string{}}
 	p.out.Dir = spareDriverDir
 	if p.CanMountAt(DriverDir) {
 		p.out.Dir = DriverDir

@@ -31,9 +31,9 @@ func (p *planner) putFirst(dirs []string, reason string) {
 
 // findShadow says which of the image's folders would hide a library of the driver, if any.
 func (p *planner) findShadow(libraries []ldcache.Library, compatWins bool) string {
-	const mostSearched = 32
+	const mostSearched, mostLevels = 32, 384
 	dirs := p.libraryPath()
-	if len(dirs) > mostSearched {
+	if len(dirs) > mostSearched || strings.Count(strings.Join(dirs, ""), "/") > mostLevels {
 		return "it names too many folders to search them for another driver"
 	}
 	for _, dir := range dirs {
@@ -56,7 +56,7 @@ func (p *planner) findShadow(libraries []ldcache.Library, compatWins bool) strin
 
 // precaution says why the driver might lose in a way that the image does not show.
 func (p *planner) precaution() string {
-	if p.EnvIsFinal {
+	if p.NoPrecautions {
 		return ""
 	}
 	if p.Writable && (!p.canWrite(ownConfPath) || !p.canWrite(loaderConfPath)) {

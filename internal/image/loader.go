@@ -47,7 +47,9 @@ func (p *planner) planLoader(compat []string, links []link) error {
 	}
 	if !cached || !muslFinds {
 		p.putFirst(dirs, "the loader's own files cannot be written in this container")
-	} else if reason := cmp.Or(p.findShadow(libraries, compat != nil), p.precaution()); reason != "" {
+	} else if reason := p.findShadow(libraries, compat != nil); reason != "" {
+		p.putFirst(dirs, reason)
+	} else if reason := p.precaution(); reason != "" {
 		p.putFirst(dirs, reason)
 	}
 	return nil

@@ -2,6 +2,7 @@ package image
 
 import (
 	"io/fs"
+	"path"
 	"slices"
 	"strings"
 
@@ -48,24 +49,50 @@ func (c Container) withinByLink(path, dir string) bool {
 	return false
 }
 
-// mountsChange reports whether the container may see other files in a folder
-// than the image has: a mount is at, above or below it, under any name.
+// mountsChange reports whether the container may see other libraries in a folder
+// than the image has: a mount, under any name, covers the folder or one of them.
 func (p *planner) mountsChange(dir string) bool {
 	if _, covered := p.MountOver(dir); covered {
 		return true
 	}
-	if dir = p.Files.Real(dir); dir == "" {
-		return false
-	}
-	if p.realMounts == nil {
+	dir, known := p.place(dir)
+	if p.mountPlaces == nil {
 		for _, mount := range p.Mounts {
 			// Most mounts are the kernel's own, and each look takes time.
 			if !slices.ContainsFunc([]string{"/dev", "/proc", "/sys"}, func(own string) bool { return within(mount.Destination, own) }) {
-				p.realMounts = append(p.realMounts, p.Files.Real(mount.Destination))
+				place, _ := p.place(mount.Destination)
+				p.mountPlaces = append(p.mountPlaces, place)
 			}
 		}
 	}
-	return slices.ContainsFunc(p.realMounts, func(mount string) bool { return mount != "" && (within(dir, mount) || within(mount, dir)) })
+	return !known || slices.ContainsFunc(p.mountPlaces, func(mount string) bool {
+		return within(dir, mount) || path.Dir(mount) == dir && strings.Contains(path.Base(mount), ".so")
+	})
+}
+
+// place returns where a path is or would be made, with every link followed. That
+// is not known past a link to nowhere, which may yet lead into a mount.
+func (p *planner) place(name string) (_ string, known bool) {
+	// An image chooses the depth, and a chain of links can take a millisecond.
+	const deepest, mostLinks = 32, 64
+	if name == "/" || strings.Count(name, "/") > deepest {
+		return name, name == "/"
+	}
+	parent, known := p.place(path.Dir(name))
+	name = path.Join(parent, path.Base(name))
+	if !known {
+		return name, false
+	}
+	if mode, _ := p.Files.Type(name); mode != fs.ModeSymlink {
+		return name, true
+	}
+	if _, followed := p.targets[name]; !followed && len(p.targets) < mostLinks {
+		p.targets[name] = p.Files.Target(name)
+	}
+	if target := p.targets[name]; target != "" {
+		return target, true
+	}
+	return name, false
 }
 
 // canWrite reports whether the container would see a path written in its layer.

@@ -28,7 +28,9 @@ func (l *launch) runWithFlags(ctx context.Context) error {
 	}
 	// The plan depends on the image's files, and the container's flags on the plan.
 	files := l.Engine.API.ImageFiles(ctx, l.image.ID, l.Command.Is("read-only"), l.settings.CacheDir())
-	p, err := decision.Plan(l.Container(files))
+	container := l.Container(files)
+	container.NoPrecautions = true
+	p, err := decision.Plan(container)
 	if err := cmp.Or(files.Close(), err); err != nil {
 		return err
 	}

@@ -21,13 +21,13 @@ import (
 // Unseen describes a container whose image cannot be read yet. It is taken to be
 // the usual one: writable, and with nothing in the driver's way.
 func Unseen(mounts []specs.Mount, env policy.Env) Container {
-	return Container{Container: image.Container{Files: noFiles{}, Writable: true, Mounts: mounts, Env: env, EnvIsFinal: true}, early: true}
+	return Container{Container: image.Container{Files: noFiles{}, Writable: true, Mounts: mounts, Env: env, NoPrecautions: true}, early: true}
 }
 
 type noFiles struct{}
 
 func (noFiles) Type(string) (fs.FileMode, bool)    { return fs.ModeIrregular, false }
-func (noFiles) Real(string) string                 { return "" }
+func (noFiles) Target(string) string               { return "" }
 func (noFiles) Open(string) (image.File, error)    { return nil, fs.ErrNotExist }
 func (noFiles) List(string, int) ([]string, error) { return nil, fs.ErrNotExist }
 

@@ -111,9 +111,9 @@ func (r *Root) Type(untrustedPath string) (fs.FileMode, bool) {
 	}
 }
 
-// Real returns a path with every link followed, or "" if it leads nowhere.
-func (r *Root) Real(untrustedPath string) string {
-	handle, err := r.resolve(untrustedPath)
+// Target returns the path at which a link ends, or "" if it leads nowhere.
+func (r *Root) Target(untrustedLink string) string {
+	handle, err := r.resolve(untrustedLink)
 	if err != nil {
 		return ""
 	}
