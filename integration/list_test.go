@@ -98,6 +98,17 @@ func TestListFindsPodmansContainers(t *testing.T) {
 	}
 }
 
+// conmon runs podman's clean-up as its child, once the container has ended.
+func TestListTakesNoHelperOfAnEngineForAContainer(t *testing.T) {
+	t.Parallel()
+	h := harness.NewHost(t, "a100x8")
+	sandbox := h.Sandbox()
+	sandbox.Exec("sh", "-ec", `cd /run; ln -s /bin/sh conmon; mkfifo ready
+		./conmon -c '(echo >ready; exec sleep 600); true' >/dev/null 2>&1 &
+		read _ <ready`).OK()
+	wantHolders(t, asNobody(sandbox, "61999", h.Program("gpurun"), "list", "--json"), "", false)
+}
+
 func TestListFindsDockersContainers(t *testing.T) {
 	t.Parallel()
 	h := harness.NewHost(t, "a100x8")

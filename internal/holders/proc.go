@@ -102,7 +102,23 @@ func identify(stat procfs.ProcStat) *sighting {
 			s.engine = "docker"
 		}
 	}
+	// A watcher also runs the runtime and the engine's clean-up, which share its mounts.
+	if s.engine != "" {
+		if mount := firstMount(stat.PID); mount == 0 || mount == firstMount(stat.PPID) {
+			return &sighting{Container: Container{PID: stat.PID}}
+		}
+	}
 	return s
+}
+
+// firstMount returns an id that tells mount namespaces apart, and that every user
+// may read. It is 0 for a process that has ended.
+func firstMount(pid int) (id int) {
+	if file, err := os.Open(fmt.Sprintf("/proc/%d/mountinfo", pid)); err == nil {
+		defer file.Close()
+		_, _ = fmt.Fscan(file, &id)
+	}
+	return id
 }
 
 // look reads the container's environment and device nodes. It opens none of the
