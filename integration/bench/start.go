@@ -141,8 +141,11 @@ func (b *bench) under(runtime string, s start) trial {
 			b.t.Fatalf("%s gave %d GPUs, not %d: %v\n%s", runtime, len(report.CUDA), s.gpus, err, printed)
 		}
 		// delete --force sleeps 100 ms if the container has not quite gone.
-		for try := 0; try < 100 && bundle.Do("delete", bundle.ID).Code != 0; try++ {
-			time.Sleep(time.Millisecond)
+		bundle.Runtime = harness.Need(b.t, "runc")
+		for try := 0; bundle.Do("delete", bundle.ID).Code != 0; try++ {
+			if time.Sleep(time.Millisecond); try == 100 {
+				b.t.Fatalf("the container that %s started does not end", runtime)
+			}
 		}
 		return took
 	}
