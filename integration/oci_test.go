@@ -18,9 +18,10 @@ import (
 
 // These specs are valid, though the usual engines write none like them.
 
-func underCrun(t *testing.T, host *harness.Host, bundle *harness.Bundle, args ...string) harness.Result {
+// runUnder runs a bundle in a sandbox, since crun cannot use hybrid cgroups.
+func runUnder(t *testing.T, runtime string, host *harness.Host, bundle *harness.Bundle, args ...string) harness.Result {
 	t.Helper()
-	host.Set("runtime", harness.Need(t, "crun"))
+	host.Set("runtime", harness.Need(t, runtime))
 	bundle.Save(args...)
 	return host.Sandbox().Exec(bundle.Args("run", "--bundle", bundle.Dir, bundle.ID)...)
 }
@@ -55,12 +56,12 @@ func TestTheSpecsOwnNodeStaysAsOpenAsItsRuleSays(t *testing.T) {
 	bundle.Spec.Linux.Resources = nil
 	bundle.Spec.Linux.Devices = []specs.LinuxDevice{{Path: "/dev/own", Type: "c", Major: 195, Minor: 254, FileMode: new(fs.FileMode(0o666))}}
 	// No driver stands behind the node, which the kernel finds only after the rules.
-	if got := underCrun(t, host, bundle, "sh", "-c", "true </dev/own"); !strings.Contains(got.Stderr, "No such device") {
+	if got := runUnder(t, "crun", host, bundle, "sh", "-c", "true </dev/own"); !strings.Contains(got.Stderr, "No such device") {
 		t.Error(got)
 	}
 	readOnly := specs.LinuxDeviceCgroup{Allow: true, Type: "c", Major: new(int64(195)), Minor: new(int64(254)), Access: "r"}
 	bundle.Spec.Linux.Resources = &specs.LinuxResources{Devices: []specs.LinuxDeviceCgroup{readOnly}}
-	underCrun(t, host, bundle, "sh", "-c", "true >/dev/own").Fails("not permitted")
+	runUnder(t, "crun", host, bundle, "sh", "-c", "true >/dev/own").Fails("not permitted")
 }
 
 func TestAJoinedUserNamespaceOwnsWhatIsWritten(t *testing.T) {
@@ -79,7 +80,7 @@ func TestAJoinedUserNamespaceOwnsWhatIsWritten(t *testing.T) {
 	bundle := host.Bundle(firstGPU)
 	harness.Must(t, filepath.WalkDir(bundle.Rootfs.Dir, func(path string, _ fs.DirEntry, _ error) error { return os.Lchown(path, mappedRoot, mappedRoot) }))
 	bundle.Spec.Linux.Namespaces = append(bundle.Spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.UserNamespace, Path: namespace})
-	underCrun(t, host, bundle, "touch", "/etc/OpenCL/vendors/other.icd").OK()
+	runUnder(t, "crun", host, bundle, "touch", "/etc/OpenCL/vendors/other.icd").OK()
 }
 
 func TestPathsClimbFromWhereALinkLeads(t *testing.T) {

@@ -147,11 +147,9 @@ func TestASpecWithNoDeviceRulesOpensOnlyItsGPUs(t *testing.T) {
 	t.Parallel()
 	for _, runtime := range []string{"runc", "crun"} {
 		host := harness.NewHost(t, "a100x8")
-		host.Set("runtime", harness.Need(t, runtime))
 		bundle := host.Bundle("NVIDIA_VISIBLE_DEVICES=5")
 		bundle.Spec.Linux.Resources = nil
-		bundle.Save(host.ProbeArgs()...)
-		host.Sandbox().Exec(bundle.Args("run", "--bundle", bundle.Dir, bundle.ID)...).Shows(5)
+		runUnder(t, runtime, host, bundle, host.ProbeArgs()...).Shows(5)
 	}
 }
 

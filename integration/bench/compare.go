@@ -21,18 +21,14 @@ func timed(f func()) trial {
 	}
 }
 
-func (b *bench) header(title, baseline string) {
-	columns := []string{title, "Rounds", baseline, "gpurun adds"}
-	if b.peer != "" {
-		columns = append(columns, "Toolkit adds", "Ratio")
+// header starts a table for compare. floor names that column, if the table has it.
+func (b *bench) header(title, baseline string, floor ...string) {
+	columns, ratios := []string{title, "Rounds", baseline, "gpurun adds"}, []string{"Toolkit adds", "Ratio"}
+	for _, name := range floor {
+		columns, ratios = append(columns, name+" adds"), append(ratios, name+"'s ratio")
 	}
-	printHeader(columns...)
-}
-
-func (b *bench) headerWithFloor(title, baseline string) {
-	columns := []string{title, "Rounds", baseline, "gpurun adds", "The floor adds"}
 	if b.peer != "" {
-		columns = append(columns, "Toolkit adds", "Ratio", "The floor's ratio")
+		columns = append(columns, ratios...)
 	}
 	printHeader(columns...)
 }

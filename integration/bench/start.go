@@ -41,7 +41,7 @@ func (b *bench) starts() {
 
 	// runc's own time scatters, so a ratio near its target needs many rounds.
 	closely := 6 * b.rounds
-	b.headerWithFloor("`runc create` + `start`", "Bare runc")
+	b.header("`runc create` + `start`", "Bare runc", "The floor")
 	for _, c := range []struct {
 		name   string
 		rounds int
